@@ -13,7 +13,7 @@ from ci.venvs import ROOT, Venv
 
 # What the notebooks, the GPU tests and the benchmarks import, apart from what comes with torch.
 _PACKAGES = """beartype cloudpickle einops hypothesis ipywidgets jaxtyping matplotlib nbclient
-    nbval psutil pytest tqdm""".split()
+    nbformat nbval psutil pytest tqdm""".split()
 _OLDEST_TORCH = (2, 11)
 
 
@@ -40,6 +40,12 @@ def _why_no_gpu(has_torch: bool) -> str | None:
     return None if found else why
 
 
+def without_forced_tf32() -> None:
+    """NVIDIA's containers switch TF32 on for every float32 matmul, so exact checks fail."""
+    for name in ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"):
+        os.environ.pop(name, None)
+
+
 def gpu(arguments: list[str]) -> None:
     """Run the notebooks and the GPU tests with LECTURE_DEVICE=cuda, and then the benchmarks."""
     parser = argparse.ArgumentParser(prog="python ci/run.py gpu", description=gpu.__doc__)
@@ -59,6 +65,7 @@ def gpu(arguments: list[str]) -> None:
     environment.install([*offline, *packages], also_import_from=[str(ROOT), *host_folders])
 
     os.environ["LECTURE_DEVICE"] = "cpu" if options.rehearse else "cuda"
+    without_forced_tf32()
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a container brings plugins of its own
     nbval = ["-p", "nbval.plugin", "-W", "ignore::pytest.PytestAssertRewriteWarning", "--nbval"]
     environment.run("pytest", *nbval, "notebooks", "ci/tests/gpu")

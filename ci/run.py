@@ -10,7 +10,7 @@ if sys.version_info < (3, 11):  # noqa: UP036  (this script runs before anything
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ci import gpu_host  # noqa: E402
-from ci.venvs import Venv  # noqa: E402
+from ci.venvs import ROOT, Venv  # noqa: E402
 
 _LINT = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy", "-n", "2"]]
 _WORKERS = ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]  # a notebook is not split
@@ -33,7 +33,19 @@ def _site(arguments: list[str]) -> None:
     environment.run("ci.site.build", *arguments)
 
 
-_OUTSIDE_VENV = {"site": _site, "gpu": gpu_host.gpu, "wheels": gpu_host.wheels}
+def _newest(arguments: list[str]) -> None:
+    """An install from a git URL takes the newest torch, so run the tests on that."""
+    environment = Venv(".venv-newest")
+    pins = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    environment.install(
+        [pin for pin in pins if "==" in pin and not pin.startswith("torch==")] + ["-e", "."]
+    )
+    environment.run("pip", "install", "--upgrade", "torch")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    environment.run(*_STEPS["test"][-1], *arguments)
+
+
+_OUTSIDE_VENV = {"newest": _newest, "site": _site, "gpu": gpu_host.gpu, "wheels": gpu_host.wheels}
 
 
 def _main() -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+_STAMP = "lecture-install.txt"  # in each folder that we made: _UNFINISHED, or a fingerprint
 _UNFINISHED = "unfinished"
-_SOURCES = ["requirements.txt", "pyproject.toml", "lib/editions/presenter/static/presenter.js"]
+_SOURCES = ["requirements.txt", "pyproject.toml", "lib/editions/presenter/package.json"]
 _FONTS = "lib.show.plots"  # builds matplotlib's font cache, or a cell would report that
 
 
@@ -22,10 +24,11 @@ class Venv:
     ) -> None:
         """A change to a file in `made_from` means a new install. It ends by running `warm_up`."""
         self._made_from, self._warm_up = made_from, warm_up
-        self.folder = ROOT / name
+        names = itertools.chain([name], (f"{name}-lecture-{n}" for n in itertools.count(1)))
+        self.folder = next(filter(_is_free_or_ours, map(ROOT.joinpath, names)))
         self._programs = self.folder / ("Scripts" if os.name == "nt" else "bin")
         self._python = self._programs / ("python.exe" if os.name == "nt" else "python")
-        self._stamp = self.folder / "lecture-install.txt"  # _UNFINISHED, or a fingerprint
+        self._stamp = self.folder / _STAMP
 
     def run(self, *module_and_arguments: str) -> None:
         """Run `python -m ...` as if the environment were activated, and exit if that fails."""
@@ -56,9 +59,7 @@ class Venv:
         # An interrupted pip can leave half a package that it later takes for a whole one.
         repair = ["--ignore-installed"] if stamp == _UNFINISHED and not also_import_from else []
         if also_import_from or not self._has_pip():
-            # An environment that somebody else made (it has no stamp) is added to, never emptied.
-            self._create(also_import_from, clear=stamp is not None)
-            self._stamp.write_text(_UNFINISHED, encoding="utf-8")
+            self._create(also_import_from)
         self.run("pip", "install", *repair, "--no-compile", *packages)
         # On every core, where pip would use one. Like pip, skip files meant for another Python.
         compile_all = ["-m", "compileall", "-qq", "-j0", str(self.folder)]
@@ -71,14 +72,26 @@ class Venv:
         command = [str(self._python), "-m", "pip", "--version"]
         return self._python.exists() and not subprocess.run(command, capture_output=True).returncode
 
-    def _create(self, also_import_from: Sequence[str], clear: bool) -> None:
+    def _create(self, also_import_from: Sequence[str]) -> None:
+        """Over what is there, which may have the user's own packages too."""
+        if self._python.is_symlink() and not self._python.exists():
+            sys.exit(f"The Python that made {self.folder} is gone. Move or delete that folder.")
         # A container's Python often has pip, but not the means to put one in a new environment.
         pip = importlib.util.find_spec("pip")
         borrows_pip = pip and str(Path(pip.origin or "").parents[1]) in also_import_from
-        venv.create(self.folder, with_pip=not borrows_pip, symlinks=os.name != "nt", clear=clear)
+        venv.create(self.folder, with_pip=not borrows_pip, symlinks=os.name != "nt")
         if also_import_from:
             packages = sysconfig.get_path("purelib", "venv", {"base": str(self.folder)})
             Path(packages, "lecture.pth").write_text("\n".join(also_import_from), encoding="utf-8")
+
+
+def _is_free_or_ours(folder: Path) -> bool:
+    """An environment of the user's own is left alone: even pip would remove packages from it."""
+    return not os.path.lexists(folder) or (folder / _STAMP).exists() or _is_empty(folder)
+
+
+def _is_empty(folder: Path) -> bool:
+    return folder.is_dir() and not any(folder.iterdir())
 
 
 def _fingerprint(names: Sequence[str], *settings: str) -> str:

@@ -10,10 +10,12 @@ from collections.abc import Generator
 import pytest
 from nbval.plugin import IPyNbCell, IPyNbFile
 
+from ci.gpu_host import without_forced_tf32
 from ci.notebooks.again import cells_to_run_again
 from ci.notebooks.teaching_cells import difference_from_lib
 
 MACHINE_VALUE = "‹[^‹›\n]*›"
+without_forced_tf32()  # before torch is imported, here or in a kernel
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

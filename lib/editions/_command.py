@@ -17,9 +17,9 @@ _CLASS = Path("lecture.ipynb")
 def main() -> None:
     """Run `python -m lib`."""
     options = _parse()
-    files, revealing = dict(_files(options)), []
+    folder, files, revealing = options.folder.expanduser(), dict(_files(options)), []
     for name, content in files.items():
-        target = options.folder / name
+        target = folder / name
         try:
             print(f"{_write_new(target, content):>10}  {name}")
             if options.without_solutions and b"<summary>Solution" in target.read_bytes():
@@ -28,7 +28,7 @@ def main() -> None:
             sys.exit(f"Cannot write {target}: {error.strerror}")
     if revealing:
         sys.exit(f"Already there, with solutions: {', '.join(revealing)}. Use an empty folder.")
-    first = options.folder / (_CLASS if options.with_class else "notebooks")
+    first = folder / (_CLASS if options.with_class else "notebooks")
     print(f'Start with: jupyter lab "{first}"')
 
 
@@ -39,7 +39,6 @@ def _parse() -> argparse.Namespace:
     add("--workbook", action="store_true", help="blank the predictions, and fold the explanations")
     add("--class", action="store_true", dest="with_class", help=f"add {_CLASS}, to present")
     add("--without-solutions", action="store_true", help="leave out the exercises' solutions")
-    add("--w", action="store_true", dest="without_solutions", help=argparse.SUPPRESS)  # released
     return parser.parse_args()
 
 

@@ -1,5 +1,7 @@
 """The lecture as a reader gets it from a wheel, far from the checkout."""
 
+import hashlib
+import json
 import zipfile
 
 import nbformat
@@ -63,7 +65,9 @@ def export(site, folder, *flags):
 
 def test_the_wheel_installs_the_clickers_keys(site):
     installed = next(site.glob("*.data/data/share/jupyter/labextensions/*"))
-    assert (installed / "package.json").exists() and (installed / "static/presenter.js").exists()
+    name = json.loads((installed / "package.json").read_bytes())["jupyterlab"]["_build"]["load"]
+    digest = hashlib.sha256((installed / name).read_text("utf-8").encode()).hexdigest()
+    assert name == f"static/presenter.{digest[:8]}.js", "browsers would keep the old one for a year"
 
 
 def test_the_class_runs_from_top_to_bottom_and_again_in_any_order(site, tmp_path):

@@ -20,13 +20,13 @@ WHEEL = {
 @pytest.fixture
 def project(tmp_path):
     root = tmp_path / "a checkout"
-    for folder in ("ci", "lib/show", "lib/editions/presenter/static"):
+    for folder in ("ci", "lib/show", "lib/editions/presenter"):
         (root / folder).mkdir(parents=True)
     for name in ("run", "venvs", "gpu_host"):
         shutil.copy(ROOT / f"ci/{name}.py", root / "ci")
     (root / "pyproject.toml").touch()
     (root / "lib/show/plots.py").touch()
-    (root / "lib/editions/presenter/static/presenter.js").touch()
+    (root / "lib/editions/presenter/package.json").touch()
     (root / "requirements.txt").write_text("--no-index\n./pretend-1-py3-none-any.whl\n")
     with zipfile.ZipFile(root / "pretend-1-py3-none-any.whl", "w") as wheel:
         for name, content in WHEEL.items():
@@ -45,11 +45,15 @@ def test_with_no_gpu_the_gpu_command_stops_in_one_line_before_it_installs(projec
 
 
 def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project):
-    (project / ".venv").mkdir()  # interrupted before there was a Python
+    (project / ".venv").mkdir()  # the user's own
     (project / ".venv/mine.txt").write_text("mine")
+    (ours := project / ".venv-lecture-1").mkdir()  # interrupted before there was a Python
     (project / "lib/show/plots.py").write_text("raise SystemExit(3)")  # and again, at the very end
     assert lab(project).returncode == 3
-    next(project.glob(".venv/**/jupyterlab.py")).unlink()  # pip still takes it for installed
+    (ours / "added.txt").write_text("mine")
+    for part in list(ours.glob("**/site-packages/pip*")):
+        shutil.rmtree(part)
+    next(ours.glob("**/jupyterlab.py")).unlink()  # pip still takes it for installed
     (project / "lib/show/plots.py").write_text("")
 
     repaired, skipped = lab(project), lab(project)
@@ -57,7 +61,8 @@ def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project
         assert run.returncode == 0, run.stderr
         assert run.stdout.splitlines()[-1].endswith("00_napkin_math.ipynb --no-browser")
     assert "pip install" in repaired.stdout and "pip install" not in skipped.stdout
-    assert (project / ".venv/mine.txt").read_text() == "mine"
+    assert [path.name for path in (project / ".venv").iterdir()] == ["mine.txt"]
+    assert (ours / "added.txt").read_text() == "mine"
 
     (project / "pyproject.toml").write_text("# changed")
     assert "pip install --no-compile -r" in lab(project).stdout

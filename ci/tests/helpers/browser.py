@@ -7,11 +7,12 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
+
+from ci.tests.helpers.processes import finish, wait_until
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
@@ -32,14 +33,12 @@ def _jupyterlab(root, home):
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
     try:
-        while "is running at" not in (home / "log").read_text():
-            assert server.poll() is None, (home / "log").read_text()
-            time.sleep(0.1)
+        wait_until(lambda: "is running at" in (home / "log").read_text(), server)
         about = json.loads(next(home.glob("jpserver-*.json")).read_text())
         yield about["url"], about["token"]
     finally:
         server.terminate()
-        server.wait()
+        finish(server)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
+from ci.tests.helpers.processes import wait_until
 from ci.venvs import ROOT
 from lib.train.__main__ import main
 
@@ -38,9 +38,7 @@ def refused(arguments, message):
 
 def after_step(step, process):
     """Wait until `process` has saved a step later than `step`."""
-    while not (os.path.exists("run/checkpoint.pt") and saved()["step"] > step):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.01)
+    wait_until(lambda: os.path.exists("run/checkpoint.pt") and saved()["step"] > step, process)
     return process
 
 

@@ -1,5 +1,6 @@
 // A JupyterLab extension that makes jupyterlab-deck's slides answer a clicker's keys.
 // It does nothing outside the deck. pyproject.toml installs it as it is, with no build step.
+// Browsers cache it for a year, so its name has a hash of its contents, which a test checks.
 (() => {
   const STEPS = {
     PageDown: 1, " ": 1, ArrowRight: 1, ArrowDown: 1, End: Infinity,
