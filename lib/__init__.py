@@ -9,19 +9,3 @@ show                      Checks, figures and widgets.
 exercises                 The checker for the exercises.
 editions                  The copies of the notebooks that `python -m lib` writes.
 """
-
-import importlib
-import importlib.util
-import sys
-from types import ModuleType
-
-from lib._moved import MovedModules
-
-sys.meta_path.append(MovedModules())
-
-
-def __getattr__(name: str) -> ModuleType:
-    """Import `lib.name` on first use, so that napkin arithmetic never waits for torch."""
-    if name.startswith("_") or not importlib.util.find_spec(f"lib.{name}"):
-        raise AttributeError(f"module 'lib' has no attribute {name!r}")
-    return importlib.import_module(f"lib.{name}")

@@ -1,31 +1,40 @@
 """Read a model's sizes from a Hugging Face config.json."""
 
 import json
-import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_KEYS = {  # our name for each of theirs
-    "num_hidden_layers": "layers",
-    "hidden_size": "width",
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "intermediate_size": "mlp",
-    "vocab_size": "vocab",
-    "tie_word_embeddings": "tied",
-    "head_dim": "head_size",
+from lib._warnings import warn_every_time
+
+
+class Family(NamedTuple):
+    """How transformers builds one `model_type`, apart from its sizes."""
+
+    tied: bool = False  # unless the config says otherwise
+    also_needs: tuple[str, ...] = ()  # sizes that do not follow from the others if left out
+    head_norms: bool = False  # on the queries and keys
+    output_norms: bool = False  # after attention and after the MLP
+    float32_norms: bool = False  # which multiply by their weight before they round to 16 bits
+    soft_caps: bool = False  # a tanh on the logits and the scores, so attention is written out
+
+
+_KV, _BOTH = ("num_key_value_heads",), ("num_key_value_heads", "head_dim")
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(False, _KV),
+    "qwen2": Family(False, _KV),
+    "qwen3": Family(False, _BOTH, head_norms=True),
+    "gemma": Family(True, _BOTH, float32_norms=True),
+    "gemma2": Family(True, _BOTH, output_norms=True, float32_norms=True, soft_caps=True),
+    "gemma3_text": Family(True, _BOTH, head_norms=True, output_norms=True, float32_norms=True),
+    "phi3": Family(),
 }
-# What transformers takes for a key that is absent, in the order of _KEYS. None means that there is
-# a KV head for each head, or that the heads divide the width.
-_DEFAULTS = {
-    "llama": (32, 4096, 32, None, 11_008, 32_000, False, None),
-    "mistral": (32, 4096, 32, 8, 14_336, 32_000, False, None),
-    "qwen2": (32, 4096, 32, 32, 22_016, 151_936, False, None),
-    "qwen3": (32, 4096, 32, 32, 22_016, 151_936, False, 128),
-    "gemma": (28, 3072, 16, 16, 24_576, 256_000, True, 256),
-    "gemma2": (26, 2304, 8, 4, 9216, 256_000, True, 256),
-    "gemma3_text": (26, 2304, 8, 4, 9216, 262_208, True, 256),
-    "phi3": (32, 3072, 32, None, 8192, 32_064, False, None),
+_SIZES = {  # their name for each of ours
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp": "intermediate_size",
+    "vocab": "vocab_size",
 }
 _MOST_BYTES = 10**7
 
@@ -36,16 +45,22 @@ def sizes_in_config(path: Path) -> dict[str, Any]:
         raise ValueError("it is over 10 MB, so it is not a config.json")
     config = json.loads(path.read_bytes())
     model_type = config.get("model_type") if isinstance(config, dict) else None
-    if not isinstance(model_type, str) or model_type not in _DEFAULTS:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(
-            f"its model_type is {model_type!r}, and a Shape describes only {', '.join(_DEFAULTS)}. "
+            f"its model_type is {model_type!r}, and a Shape describes only {', '.join(FAMILIES)}. "
             "For any other model, use lib.measure.account"
         )
+    family = FAMILIES[model_type]
+    if missing := [key for key in (*_SIZES.values(), *family.also_needs) if key not in config]:
+        raise ValueError(f"it does not give {', '.join(missing)}")
     if config.get("quantization_config"):
         message = f"{path} is quantized. A Shape has only its sizes, so it counts unquantized bytes"
-        warnings.warn(message + ": the quantization_config is not used", stacklevel=3)
-    defaults = zip(_KEYS.items(), _DEFAULTS[model_type], strict=True)
-    sizes = {ours: config.get(theirs, default) for (theirs, ours), default in defaults}
-    if sizes["kv_heads"] is None:
-        sizes["kv_heads"] = sizes["heads"]
-    return sizes
+        warn_every_time(message + ": the quantization_config is not used", stacklevel=3)
+    slides = config.get("use_sliding_window", not model_type.startswith("qwen"))
+    return {ours: config[theirs] for ours, theirs in _SIZES.items()} | {
+        "kv_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
+        "head_size": config.get("head_dim"),
+        "tied": config.get("tie_word_embeddings", family.tied),
+        "model_type": model_type,
+        "sliding_window": config.get("sliding_window") if slides else None,
+    }

@@ -8,6 +8,8 @@ common. The figures were cross-checked between secondary copies of the documents
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 
+from lib._numbers import plain
+
 H100 = "NVIDIA H100 80GB HBM3"  # the SXM card, which "an H100" means throughout the lecture
 _DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
 
@@ -36,7 +38,7 @@ class Card:
     def __post_init__(self) -> None:
         units = {"memory_gb": "GB", "bandwidth_gb_per_sec": "GB/s", "total_gib": "GiB"}
         for name, unit in (units | dict.fromkeys(_DTYPES, "TFLOP/s")).items():
-            value = getattr(self, name)
+            value = vars(self)[name] = plain(getattr(self, name))
             if value is None and name not in ("memory_gb", "bandwidth_gb_per_sec"):
                 continue
             if not (isinstance(value, int | float) and 0 < value < 1e6):

@@ -4,7 +4,10 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lib._config import sizes_in_config
+from lib._config import FAMILIES, sizes_in_config
+from lib._numbers import plain_numbers
+
+_SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "vocab", "tied")
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -25,7 +28,10 @@ class Shape:
     # `head_size`, if it was given. It is kept apart so that a head size which was not given still
     # follows the width through dataclasses.replace.
     given_head_size: int | None = None
+    model_type: str | None = None  # transformers' name for it, or None for lib's own Transformer
+    sliding_window: int | None = None  # in tokens. Only transformers' models have one
 
+    @plain_numbers
     def __init__(
         self,
         *,
@@ -38,15 +44,16 @@ class Shape:
         tied: bool = False,
         head_size: int | None = None,
         given_head_size: int | None = None,
+        model_type: str | None = None,
+        sliding_window: int | None = None,
     ) -> None:
         sizes = dict(
             layers=layers, width=width, heads=heads, kv_heads=kv_heads, mlp=mlp, vocab=vocab
         )
         head_size = given_head_size if head_size is None else head_size
-        for name, value in (
-            sizes | ({} if head_size is None else {"head_size": head_size})
-        ).items():
-            if not (isinstance(value, int) and value > 0):
+        optional = dict(head_size=head_size, sliding_window=sliding_window)
+        for name, value in (sizes | optional).items():
+            if not (value > 0 if isinstance(value, int) else value is None and name in optional):
                 raise ValueError(f"{name} must be a positive whole number, not {value!r}")
         if head_size is None and width % (2 * heads):
             raise ValueError(f"width {width} must split into {heads} heads of even size")
@@ -54,7 +61,10 @@ class Shape:
             raise ValueError(f"head_size must be even, for rotary positions, not {head_size}")
         if heads % kv_heads:
             raise ValueError(f"heads {heads} must be a multiple of kv_heads {kv_heads}")
+        if model_type not in (None, *FAMILIES):
+            raise ValueError(f"model_type must be one of {list(FAMILIES)}, not {model_type!r}")
         vars(self).update(sizes, tied=tied, given_head_size=head_size)
+        vars(self).update(model_type=model_type, sliding_window=sliding_window)
 
     @property
     def head_size(self) -> int:
@@ -66,9 +76,11 @@ class Shape:
         """The shape in the Hugging Face config.json at `path`, which may be its folder.
 
         It reads dense models like Llama: Mistral, Qwen, Gemma and Phi-3. Their biases and extra
-        norms, which are under 0.1% of the parameters, are left out.
+        norms, which are under 0.1% of the parameters, are left out. `estimate` counts what
+        transformers' own model and loss keep, for a Shape that was read in this way.
         """
-        file = Path(path, "config.json") if Path(path).is_dir() else Path(path)
+        path = Path(path).expanduser()
+        file = path / "config.json" if path.is_dir() else path
         try:
             shape = cls(**sizes_in_config(file))
         except ValueError as error:
@@ -77,12 +89,14 @@ class Shape:
         return replace(shape, given_head_size=None) if divides else shape
 
     def _sizes(self) -> dict[str, int]:
-        sizes = {name: value for name, value in vars(self).items() if name != "given_head_size"}
+        sizes = {name: getattr(self, name) for name in _SIZES}
         unusual = self.heads * self.head_size != self.width
         return sizes | ({"head_size": self.head_size} if unusual else {})
 
     def __repr__(self) -> str:
-        return f"Shape({', '.join(f'{name}={value}' for name, value in self._sizes().items())})"
+        origin = dict(model_type=self.model_type, sliding_window=self.sliding_window)
+        shown = self._sizes() | {name: value for name, value in origin.items() if value}
+        return f"Shape({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shape) and self._sizes() == other._sizes()

@@ -1,6 +1,7 @@
 """A cell that starts `# lib/models/optim.py: SGD, Adam` must have the code of those definitions.
 
 Docstrings and comments may differ: `lib` explains arguments, and a notebook has prose for that.
+So may `@plain_numbers`, which is no part of any lesson.
 """
 
 import ast
@@ -16,7 +17,7 @@ _ROOT = Path(__file__).parents[2]
 
 def _code(source: str) -> str:
     """`source` in one standard format, without its comments and docstrings."""
-    tree = ast.parse(source)
+    tree = ast.parse(source.replace("@plain_numbers\n", ""))
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
             node.body.pop(0)

@@ -23,6 +23,7 @@ def _gather(source: Path) -> None:
     for folder in ("notebooks", "downloads", "data"):
         (source / folder).mkdir()
     shutil.copy(ROOT / "data/README.md", source / "data")
+    shutil.copy(ROOT / "CHANGELOG.md", source)
     shutil.copy(ROOT / "LICENSE", source / "LICENSE.txt")
     notebooks = sorted(ROOT.glob("notebooks/*.ipynb"))
     for path in notebooks:
@@ -30,7 +31,8 @@ def _gather(source: Path) -> None:
         nbformat.write(_page(path), source / "notebooks" / path.name)
     readme = (ROOT / "README.md").read_text("utf-8").replace("](LICENSE)", "](LICENSE.txt)")
     lecture = _contents("The lecture", [f"notebooks/{path.stem}" for path in notebooks])
-    docs = _contents("Docs", [*(f"docs/{name}" for name in _DOCS), "The text <data/README>"])
+    pages = [*(f"docs/{name}" for name in _DOCS), "CHANGELOG", "The text <data/README>"]
+    docs = _contents("Docs", pages)
     (source / "index.md").write_text(readme + lecture + docs, "utf-8")
 
 

@@ -1,24 +1,21 @@
 """The import rules of docs/contributing.md."""
 
 import ast
-import re
 
 import pytest
 
 from ci.tests.helpers.processes import python
 from ci.venvs import ROOT
-from lib._moved import MOVED
 from lib.kinds import KINDS
 
-FACTS = {"datasheet", "shape", "kinds", "_units", "_config"}
+FACTS = {"datasheet", "shape", "kinds", "_units", "_config", "_numbers", "_warnings", "_report"}
 MIDDLE = {"predict", "measure", "models"}
 MAY_IMPORT = {  # besides its own group
     **dict.fromkeys(FACTS | MIDDLE, FACTS),
     **dict.fromkeys(["train", "show"], FACTS | MIDDLE),
     **dict.fromkeys(["exercises", "editions"], FACTS | MIDDLE | {"train", "show"}),
-    "__init__": {"_moved"},
+    "__init__": set(),
     "__main__": {"editions"},
-    "_moved": set(),
 }
 SOURCES = {
     path.relative_to(ROOT).as_posix(): list(ast.walk(ast.parse(path.read_text("utf-8"))))
@@ -66,15 +63,8 @@ def test_the_kinds_of_memory_are_spelled_in_one_place(source):
 @pytest.mark.slow
 def test_facts_and_formulas_load_neither_torch_nor_matplotlib():
     program = """
-import sys, lib
-lib.datasheet, lib.shape.PRESETS, lib.napkin, lib.plan
-print(lib.estimate.estimate(), *sys.modules)
+import sys, lib.predict.estimate, lib.predict.plan
+print(lib.predict.estimate.estimate(), *sys.modules)
 """
     printed = python("-c", program).stdout.split()
     assert "days," in printed and not {"torch", "matplotlib", "numpy"} & set(printed)
-
-
-def test_notebooks_and_docs_use_only_the_new_paths():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
-        text = path.read_text("utf-8")
-        assert [old for old in MOVED if re.search(rf"{old}\b", text)] == [], path

@@ -12,6 +12,8 @@ from lib.shape import PRESETS, Shape
 QWEN3_4B = dict(
     num_hidden_layers=36, hidden_size=2560, num_key_value_heads=8, intermediate_size=9728
 )
+LLAMA_2 = dict(model_type="llama", num_hidden_layers=32, hidden_size=4096, vocab_size=32_000)
+LLAMA_2 |= dict(num_attention_heads=32, intermediate_size=11_008)
 MODEL_TYPES = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3".split()
 
 
@@ -37,7 +39,7 @@ def test_a_config_gives_the_parameters_that_transformers_builds(tmp_path, model_
 
     if sizes is QWEN3_4B:
         sizes = dict(sizes, num_attention_heads=32, tie_word_embeddings=True)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **sizes}))
+    transformers.AutoConfig.for_model(model_type, **sizes).save_pretrained(tmp_path)
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(tmp_path)
         built = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
@@ -46,7 +48,8 @@ def test_a_config_gives_the_parameters_that_transformers_builds(tmp_path, model_
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_editors_save_it(tmp_path, encoding):
-    text = '{\r\n"model_type": "llama", "head_dim": null, "num_key_value_heads": null, "by": "é"}'
+    config = LLAMA_2 | dict(head_dim=None, num_key_value_heads=None, by="é")
+    text = json.dumps(config, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (tmp_path / "mine.json").write_bytes(text.encode(encoding))
     assert Shape.from_config(str(tmp_path / "mine.json")) == PRESETS["llama-2-7b"]
 
@@ -58,7 +61,9 @@ def test_a_config_as_editors_save_it(tmp_path, encoding):
         ('{"model_type": "gemma3", "text_config": {}}', "account"),
         ('{"hidden_size": 64}', "model_type is None"),
         ("[1, 2]", "model_type is None"),
-        ('{"model_type": "llama", "hidden_size": "big"}', "width must be a positive"),
+        (json.dumps(LLAMA_2 | {"hidden_size": "big"}), "width must be a positive"),
+        ('{"model_type": "llama", "hidden_size": 64}', "does not give num_hidden_layers, "),
+        (json.dumps(LLAMA_2 | {"model_type": "qwen3"}), "give num_key_value_heads, head_dim"),
         ('{"model_type": "llama",', "line 1"),
         (" " * (10**7 + 1), "over 10 MB"),
     ],
@@ -71,7 +76,14 @@ def test_any_other_file_is_refused_by_name(tmp_path, text, message):
 
 
 def test_quantization_is_not_ignored_silently(tmp_path):
-    config = {"model_type": "llama", "quantization_config": {"bits": 4}}
+    config = LLAMA_2 | {"quantization_config": {"bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.warns(UserWarning, match="quantization_config"):
         Shape.from_config(tmp_path)
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_2))
+    assert Shape.from_config("~").model_type == "llama"

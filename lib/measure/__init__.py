@@ -1,13 +1,13 @@
 """Instruments that watch real PyTorch. They know none of the lecture's formulas or models."""
 
+from lib._report import Report, TracedOperator, TracedTensor
+from lib.measure._account import account
+from lib.measure._allocator import reserved_bytes
 from lib.measure._device import DeviceError, device_name, get_device, half_dtype, synchronize
+from lib.measure._errors import TraceError
 from lib.measure._flops import Flops, count_flops
 from lib.measure._memory import Memory, track_memory
 from lib.measure._timing import copy_bandwidth, matmul_ceiling, median_seconds
-from lib.measure._tracer.account import account
-from lib.measure._tracer.allocator import reserved_bytes
-from lib.measure._tracer.errors import TraceError
-from lib.measure._tracer.report import Report, TracedOperator, TracedTensor
 from lib.measure._traffic import Traffic, count_traffic
 
 __all__ = [

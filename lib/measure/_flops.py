@@ -1,12 +1,12 @@
 """FLOPs, counted as the operators run."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from lib._warnings import warn_every_time
 from lib.measure._operators import operator_flops
 from lib.measure._record import Operator, Record
 from lib.measure._watch import SharedSetting, watch
@@ -22,6 +22,11 @@ class Flops:
     def total(self) -> int:
         """The FLOPs so far, or in the whole block."""
         return self._record.flops
+
+    @property
+    def uncounted(self) -> tuple[str, ...]:
+        """The operators that may do much arithmetic, and are not in `total`."""
+        return self._record.uncounted
 
 
 @contextmanager
@@ -45,13 +50,8 @@ def count_flops() -> Iterator[Flops]:
     flops = Flops()
     with watch(run), NO_FAST_PATH:
         yield flops
-    warn_of_uncounted(flops._record.operators, stacklevel=4)
-
-
-def warn_of_uncounted(operators: list[Operator], stacklevel: int) -> None:
-    if names := ", ".join(sorted({each.name for each in operators if each.flops is None})):
-        message = f"The count may be too low: no FLOP formula for {names}"
-        warnings.warn(message, stacklevel=stacklevel)
+    if names := ", ".join(flops.uncounted):
+        warn_every_time(f"The count may be too low: no FLOP formula for {names}", stacklevel=3)
 
 
 @contextmanager

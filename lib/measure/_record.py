@@ -93,6 +93,10 @@ class Record:
         self._released.clear()
 
     @property
+    def uncounted(self) -> tuple[str, ...]:
+        return tuple(sorted({each.name for each in self._distinct if each.flops is None}))
+
+    @property
     def held(self) -> int:
         self._note_releases()
         return self._held

@@ -1,7 +1,6 @@
 """Bytes between processes, counted as the collectives run."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lib._warnings import warn_every_time
 from lib.measure._watch import watch
 
 # Each operator's collective, which argument holds the whole tensor, and its trips round a ring.
@@ -62,4 +62,4 @@ def count_traffic() -> Iterator[Traffic]:
         traffic.written_bytes = _written() - before
     if traffic._missed:
         missed = ", ".join(sorted(traffic._missed))
-        warnings.warn(f"The count may be too low: it leaves out {missed}", stacklevel=3)
+        warn_every_time(f"The count may be too low: it leaves out {missed}", stacklevel=3)

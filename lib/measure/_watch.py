@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib.measure._interrupts import raise_waiting_interrupt, safe_interrupts
 
@@ -54,7 +54,7 @@ class _Watch(TorchDispatchMode):
     ) -> Any:
         if func is _DEVICE and isinstance(args[0], FakeTensor):
             return args[0].fake_device  # most calls in a trace ask only this, so answer at once
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # a tensor that wraps others: we see the work on those instead
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
         key = _inside(func)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from lib import datasheet, measure
+from lib._numbers import plain_numbers
 from lib._units import si
 
 
@@ -17,6 +18,7 @@ class Peak:
     flop_per_sec: float
     source: Literal["datasheet", "supplied", "measured"]
 
+    @plain_numbers
     def describe(self, model_flop_per_sec: float) -> str:
         """The share of this peak that `model_flop_per_sec` is, in words that name the peak."""
         share, peak = model_flop_per_sec / self.flop_per_sec, si(self.flop_per_sec, "FLOP/s")
@@ -28,6 +30,7 @@ class Peak:
         return f"MFU {share:.0%} of the {self.source} peak of {peak}"
 
 
+@plain_numbers
 def find_peak(device: torch.device, dtype: torch.dtype, supplied: float | None = None) -> Peak:
     """The peak of `device` in `dtype`: the FLOP/s `supplied`, the datasheet's, or one measured."""
     if supplied is not None:

@@ -7,9 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lib.shape import PRESETS, Shape
-
-__all__ = ["PRESETS", "Shape", "Transformer", "next_token_loss"]  # the first two were released here
+from lib.shape import Shape
 
 _Stream = Float[Tensor, "batch token width"]
 _Heads = Float[Tensor, "batch head token part"]

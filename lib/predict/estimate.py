@@ -6,16 +6,20 @@ from dataclasses import dataclass, replace
 from textwrap import fill
 
 from lib import datasheet
+from lib._config import FAMILIES
+from lib._numbers import plain_numbers
 from lib.datasheet import Card
-from lib.kinds import TEMPORARIES
+from lib.kinds import GRADIENTS, TEMPORARIES
 from lib.predict import napkin
 from lib.predict._verdict import MemoryVerdict, duration
 from lib.predict.peak import worst_moment
 from lib.shape import PRESETS, Shape
 
+_ALL_IN_16_BITS = "16-bit, optimizer state too"  # what torch's optimizers keep for 16-bit weights
 RECIPES = {  # notebook 07's, as bytes of (weights, gradients, master weights)
     "float32": (4, 4, 0),
     "autocast": (4, 4, 0),
+    _ALL_IN_16_BITS: (2, 2, 0),
     "16-bit, no master weights": (2, 2, 0),
     "16-bit with master weights": (2, 2, 4),
     "16-bit, float32 gradients": (2, 4, 4),
@@ -34,13 +38,18 @@ class Estimate:
     gpu_hours: float
     ledger: dict[str, float]  # bytes on each card, by kind; master weights count as optimizer state
     capacity_bytes: int  # as advertised
-    total_bytes: int | None = None  # what the card really has
-    assumptions: str = ""
+    assumptions: str
+    _memory: MemoryVerdict
+
+    @property
+    def total_bytes(self) -> int:
+        """What the card really has."""
+        return int(self._memory.total_bytes)
 
     @property
     def verdict(self) -> str:
         """One of "fits", "close" and "does not fit"."""
-        return self._memory().word
+        return self._memory.word
 
     @property
     def fits(self) -> bool:
@@ -53,18 +62,13 @@ class Estimate:
 
     @property
     def memory_text(self) -> str:
-        return str(self._memory())
+        return str(self._memory)
 
     def __repr__(self) -> str:
         return f"{self.time_text}\n{self.memory_text}\n{fill(self.assumptions, 100)}".strip()
 
-    def _memory(self) -> MemoryVerdict:
-        """The formula may be 10% low. The allocator may hold the large temporaries twice."""
-        tensors = sum(self.ledger.values())
-        margin = 1.15 * tensors + self.ledger.get(TEMPORARIES, 0)
-        return MemoryVerdict(tensors, margin, self.total_bytes or self.capacity_bytes)
 
-
+@plain_numbers
 def estimate(
     model: str | Shape = "llama-3-70b",
     *,
@@ -89,7 +93,7 @@ def estimate(
         cards: The number of cards.
         mfu: The share of the peak that each card reaches. With `checkpointed`, it is an HFU.
         recipe: The dtypes of the weights and gradients: a name in `RECIPES`.
-        optimizer: A name in `OPTIMIZERS`. Its state is float32.
+        optimizer: A name in `OPTIMIZERS`. Its state is float32, unless the recipe says otherwise.
         batch: The sequences on each card at a time.
         context: The tokens in each sequence.
         checkpointed: Whether every block is recomputed, which adds a third to the time.
@@ -116,29 +120,64 @@ def estimate(
     shape, card = PRESETS[model] if isinstance(model, str) else model, datasheet.find(card)
     precision = recipe if recipe in ("float32", "autocast") else "16-bit"
     flops = tokens * napkin.transformer_flops_per_token(shape, context)
-    # A card that has both 16-bit formats has the same peak in each.
-    dtype = "float32" if precision == "float32" else "float16" if card.float16 else "bfloat16"
-    days = napkin.training_days(flops, cards, datasheet.peak_flop_per_sec(card, dtype), mfu)
-    days *= 8 / 6 if checkpointed else 1
+    executed = flops * (8 / 6 if checkpointed else 1)
+    days = napkin.training_days(executed, cards, _peak_flop_per_sec(card, precision), mfu)
 
-    weights, gradients, master = RECIPES[recipe]
-    sizes = (weights, gradients, master + 4 * OPTIMIZERS[optimizer])
-    ledger = napkin.zero_ledger(napkin.transformer_parameters(shape), cards, stage, sizes)
-    # Without flash attention, which needs 16 bits, torch avoids the scores only for unshared heads.
-    flash = attention == "built in" and card.flash_attention and precision != "float32"
-    scores = attention == "written out" or (shape.kv_heads < shape.heads and not flash)
+    scores = _stores_scores(shape, card, context, precision, attention)
+    ledger = _model_state(shape, recipe, optimizer, cards, stage)
     ledger |= worst_moment(shape, batch * context, context, precision, scores, checkpointed)
-    if stage == 3 and cards > 1:  # FSDP2 gathers the embedding and head, and two blocks at a time
-        two_blocks = replace(shape, layers=min(2, shape.layers))
-        ledger[TEMPORARIES] += weights * napkin.transformer_parameters(two_blocks)
+    # The formula may be 10% low. The allocator may hold the large temporaries twice.
+    held_twice = ledger[TEMPORARIES]
+    ledger[TEMPORARIES] += _communication_buffers(shape, recipe, cards, stage, ledger[GRADIENTS])
+    tensors = sum(ledger.values())
+    memory = MemoryVerdict(tensors, 1.15 * tensors + held_twice, datasheet.total_memory_bytes(card))
 
-    sharding = f"ZeRO-{stage} sharding" if stage and cards > 1 else "no sharding"
+    sharding = f"ZeRO-{stage} sharding" if stage else "no sharding, with DDP's buckets"
+    whose = f"transformers' {shape.model_type} and its loss, " if shape.model_type else ""
     assumptions = (
-        f"Assumes {sharding}, {recipe}, fused {optimizer}, accumulated gradients, "
-        f"{'stored' if scores else 'no stored'} attention scores, and no waiting for the network"
+        f"Assumes {whose}{sharding if cards > 1 else 'no sharding'}, {recipe}, fused {optimizer}, "
+        f"accumulated gradients, {'stored' if scores else 'no stored'} attention scores, and no "
+        "waiting for the network"
     )
-    memory = datasheet.memory_bytes(card), datasheet.total_memory_bytes(card)
-    return Estimate(flops, days, 24 * days * cards, ledger, *memory, assumptions)
+    hours = 24 * days * cards
+    return Estimate(flops, days, hours, ledger, datasheet.memory_bytes(card), assumptions, memory)
+
+
+def _peak_flop_per_sec(card: Card, precision: str) -> float:
+    """A card that has both 16-bit formats has the same peak in each."""
+    dtype = "float32" if precision == "float32" else "float16" if card.float16 else "bfloat16"
+    return datasheet.peak_flop_per_sec(card, dtype)
+
+
+def _stores_scores(shape: Shape, card: Card, context: int, precision: str, attention: str) -> bool:
+    """Without flash attention, which needs 16 bits, torch avoids them only for unshared heads."""
+    if shape.model_type and FAMILIES[shape.model_type].soft_caps:
+        return True
+    flash = attention == "built in" and card.flash_attention and precision != "float32"
+    # transformers repeats the heads for a window's mask, but some of Gemma 3's blocks have none.
+    repeated = context >= (shape.sliding_window or math.inf) and shape.model_type != "gemma3_text"
+    return attention == "written out" or (shape.kv_heads < shape.heads and not (flash or repeated))
+
+
+def _model_state(
+    shape: Shape, recipe: str, optimizer: str, cards: int, stage: int
+) -> dict[str, float]:
+    weights, gradients, master = RECIPES[recipe]
+    moments = (2 if recipe == _ALL_IN_16_BITS else 4) * OPTIMIZERS[optimizer]
+    sizes = (weights, gradients, master + moments)
+    return napkin.zero_ledger(napkin.transformer_parameters(shape), cards, stage, sizes)
+
+
+def _communication_buffers(
+    shape: Shape, recipe: str, cards: int, stage: int, gradient_bytes: float
+) -> float:
+    if cards == 1 or stage == 2:
+        return 0
+    if stage < 2:  # DDP's buckets
+        return gradient_bytes
+    # FSDP2 gathers the embedding and head, and two blocks at a time.
+    two_blocks = replace(shape, layers=min(2, shape.layers))
+    return RECIPES[recipe][0] * napkin.transformer_parameters(two_blocks)
 
 
 def _require_among(name: str, value: object, choices: Collection[object]) -> None:

@@ -5,10 +5,12 @@ L blocks of width D, queries of width Q, keys and values of width G, an MLP of w
 vocabulary of V.
 """
 
+from lib._numbers import plain_numbers
 from lib.kinds import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
 from lib.shape import Shape
 
 
+@plain_numbers
 def training_flops(parameters: float, tokens: float) -> float:
     """Two FLOPs forward and four backward, for each of the `parameters` and `tokens`.
 
@@ -20,6 +22,7 @@ def training_flops(parameters: float, tokens: float) -> float:
     return 6 * parameters * tokens
 
 
+@plain_numbers
 def training_days(flops: float, gpus: int, peak_flop_per_sec: float, mfu: float) -> float:
     """Days for `gpus` cards to do `flops`, each at the fraction `mfu` of `peak_flop_per_sec`."""
     if not 0 < mfu <= 1:
@@ -27,6 +30,7 @@ def training_days(flops: float, gpus: int, peak_flop_per_sec: float, mfu: float)
     return flops / (gpus * peak_flop_per_sec * mfu) / 86_400
 
 
+@plain_numbers
 def matmul_flops(B: int, D: int, K: int) -> int:
     """(`B`, `D`) @ (D, `K`): one multiplication and one addition for each triple of indices."""
     return 2 * B * D * K
@@ -45,6 +49,7 @@ def transformer_parameters(shape: Shape) -> int:
     return L * block_matrices(shape) + norms + (1 if shape.tied else 2) * V * D
 
 
+@plain_numbers
 def transformer_flops_per_token(shape: Shape, T: int) -> int:
     """The FLOPs of a forward and a backward pass of this `shape`, in sequences of `T` tokens.
 
@@ -60,6 +65,7 @@ def activation_elements_per_token(shape: Shape) -> int:
     return shape.layers * (4 * D + 2 * Q + 2 * G + 4 * shape.mlp) + 2 * D + shape.vocab
 
 
+@plain_numbers
 def zero_ledger(N: float, R: int, stage: int, sizes: tuple[int, int, int]) -> dict[str, float]:
     """Bytes on each of `R` ranks, for `N` parameters at a `stage` of ZeRO from 0 to 3.
 

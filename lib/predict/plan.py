@@ -1,33 +1,19 @@
 """From one traced step to a whole run on named cards."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from lib import datasheet
+from lib._numbers import plain_numbers
+from lib._report import Report, dtype_name
 from lib._units import si
 from lib.datasheet import Card
+from lib.kinds import GRADIENTS
 from lib.predict._verdict import MemoryVerdict, duration
 from lib.predict.napkin import training_days
 
 _ARITHMETIC, _TRAFFIC = "arithmetic", "memory traffic"
-
-
-class _Report(Protocol):
-    """What we read from `lib.measure.Report`. Prediction never imports measurement."""
-
-    @property
-    def flops(self) -> int: ...
-    @property
-    def peak_bytes(self) -> int: ...
-    @property
-    def reserved_bytes(self) -> int | None: ...
-    @property
-    def operators(self) -> Sequence[Any]: ...
-    @property
-    def needs_flash_attention(self) -> bool: ...
+_MINOR_SHARE = 0.01  # of a step's FLOPs
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,18 +21,22 @@ class Plan:
     """What `plan` returns."""
 
     days: float
-    fits: bool  # whether the verdict is "fits"
+    verdict: str  # "fits", "close" or "does not fit"
+    floor_seconds: float  # of one step, with no operator faster than the card's roofline
+    floor_by_component: dict[str, dict[str, float]]  # seconds under each limit
     _text: str
-    verdict: str = ""  # "fits", "close" or "does not fit"
-    floor_seconds: float = 0.0  # of one step, with no operator faster than the card's roofline
-    floor_by_component: dict[str, dict[str, float]] | None = None  # seconds under each limit
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict == "fits"
 
     def __repr__(self) -> str:
         return self._text
 
 
+@plain_numbers
 def plan(
-    report: _Report,
+    report: Report,
     *,
     steps: float,
     card: str | Card = datasheet.H100,
@@ -60,9 +50,12 @@ def plan(
         report: What `lib.measure.account` returned.
         steps: The number of such steps in the whole run. The cards share them out.
         card: A name in `lib.datasheet.names()`, or a `Card` of your own.
-        cards: The number of cards. Each holds the whole model.
-        mfu: The share of the peak that each card reaches. With recomputation, it is an HFU.
-        dtype: The dtype whose peak to use, such as "tf32". By default, that of the trace's matmuls.
+        cards: The number of cards. Each holds the whole model and, if there are several, DDP's
+            buckets, which are a second copy of the gradients.
+        mfu: The share of the peak that each card reaches. With recomputation, it is an HFU. If
+            the step's floor does not allow so much, the time is the floor's.
+        dtype: The dtype whose peak to use. By default, each matmul has that of its own dtype.
+            "tf32" applies only to the float32 ones, if there are any.
     """
     if not (steps > 0 and cards >= 1):
         raise ValueError(f"steps and cards must be positive, not {steps} and {cards}")
@@ -72,66 +65,84 @@ def plan(
             f"This trace used flash attention, which {card.name} lacks, so that card would store "
             "the T × T scores. Trace it again with account(..., flash_attention=False)"
         )
-    name = str(_main_dtype(report) if dtype is None else dtype).removeprefix("torch.")
-    peak, flops = datasheet.peak_flop_per_sec(card, name), report.flops * steps
-    days = training_days(flops, cards, peak, mfu)
-    floor = _floor(report, card, peak, each_own_peak=dtype is None)
+    shares = _share_of_flops(report)
+    priced_as = _priced_as(shares, dtype)
+    peaks = _peaks(card, shares, priced_as)
+    peak = 1 / sum(share / peaks[name] for name, share in shares.items())  # of this mixture
+    floor = _floor(report, card, peaks)
     by_limit = sum(map(Counter, floor.values()), Counter[str]())
-    memory = _memory_verdict(report, card)
+    floor_seconds, flops = by_limit.total(), report.flops * steps
+    days = max(training_days(flops, cards, peak, mfu), floor_seconds * steps / cards / 86_400)
+    highest = report.flops / peak / floor_seconds if floor_seconds else 1
+    main = dict.fromkeys(priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE)
+    memory = _memory_verdict(report, card, cards)
+    buckets = " and DDP's buckets" if cards > 1 else ""
     lines = [
-        f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} "
-        f"at {mfu:.0%} of its {name} peak",
-        *_floor_lines(dict(by_limit), report.flops / peak, mfu),
+        f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} at "
+        f"{min(mfu, highest):.0%} of its {' and '.join(main)} peak{'s' * (len(main) > 1)}",
+        _floor_line(by_limit, highest, mfu),
+        report.uncounted_text,
         str(memory),
-        "Assumes that each card holds the whole model, and never waits for the others"
+        f"Assumes that each card holds the whole model{buckets}, and "
+        "never waits for the others"
         + ("" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"),
     ]
-    return Plan(days, memory.word == "fits", "\n".join(lines), memory.word, by_limit.total(), floor)
+    return Plan(days, memory.word, floor_seconds, floor, "\n".join(filter(None, lines)))
 
 
-def _main_dtype(report: _Report) -> object:
-    """The dtype of most of the layers' FLOPs. Attention's stored scores are always float32."""
-    flops: Counter[object] = Counter()
-    layers = [each for each in report.operators if each.flops and each.name != "aten::bmm"]
-    for operator in layers or report.operators:
-        flops[operator.dtype] += operator.flops
-    # A report that was pickled before reports had operators keeps the default of its time.
-    return max(flops, key=lambda dtype: flops[dtype], default="bfloat16") or "float32"
+def _share_of_flops(report: Report) -> dict[str, float]:
+    """By the name of their dtype, the largest first."""
+    flops: Counter[str] = Counter()
+    for operator in report.operators:
+        flops[dtype_name(operator.dtype or "float32")] += operator.flops
+    return {name: n / flops.total() for name, n in flops.most_common() if n} or {"float32": 1}
 
 
-def _floor(
-    report: _Report, card: Card, main_peak: float, each_own_peak: bool
-) -> dict[str, dict[str, float]]:
+def _priced_as(shares: dict[str, float], dtype: object) -> dict[str, str]:
+    if dtype == "tf32" and shares.get("float32", 0) >= _MINOR_SHARE:
+        return {name: "tf32" if name == "float32" else name for name in shares}
+    return {name: dtype_name(dtype or name) for name in shares}
+
+
+def _peaks(card: Card, shares: dict[str, float], priced_as: dict[str, str]) -> dict[str, float]:
+    peaks: dict[str, float] = {}
+    for name, share in shares.items():
+        try:
+            peaks[name] = datasheet.peak_flop_per_sec(card, priced_as[name])
+        except LookupError:
+            if share >= _MINOR_SHARE:
+                raise
+            peaks[name] = min(peaks.values())  # such as one small product in float64
+    return peaks
+
+
+def _floor(report: Report, card: Card, peaks: dict[str, float]) -> dict[str, dict[str, float]]:
     """Each operator takes the longer of its arithmetic's time and its memory traffic's."""
     bandwidth = datasheet.bandwidth_bytes_per_sec(card)
-    peaks = dict.fromkeys({operator.dtype for operator in report.operators}, main_peak)
-    for dtype in peaks if each_own_peak else ():
-        with suppress(LookupError):
-            peaks[dtype] = datasheet.peak_flop_per_sec(card, dtype)
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: {_ARITHMETIC: 0.0, _TRAFFIC: 0.0})
-    for operator in (each for each in report.operators if each.flops or each.bytes_moved):
-        arithmetic, traffic = (
-            operator.flops / peaks[operator.dtype],
-            operator.bytes_moved / bandwidth,
-        )
+    for each in (each for each in report.operators if each.flops or each.bytes_moved):
+        arithmetic = each.flops and each.flops / peaks[dtype_name(each.dtype or "float32")]
+        traffic = each.bytes_moved / bandwidth
         limit = _ARITHMETIC if arithmetic > traffic else _TRAFFIC
-        seconds[operator.component][limit] += max(arithmetic, traffic)
+        seconds[each.component][limit] += max(arithmetic, traffic)
     return dict(seconds)
 
 
-def _floor_lines(by_limit: dict[str, float], seconds_at_peak: float, mfu: float) -> list[str]:
-    if not (seconds := sum(by_limit.values())):
-        return []
-    limit, highest = max(by_limit, key=lambda name: by_limit[name]), seconds_at_peak / seconds
-    return [
-        f"A step's floor is {si(seconds, 's')}, {by_limit[limit] / seconds:.0%} of it limited by "
-        f"{limit}. So the MFU is at most {highest:.0%}"
+def _floor_line(by_limit: Counter[str], highest: float, mfu: float) -> str:
+    if not by_limit:
+        return ""
+    [(limit, seconds)] = by_limit.most_common(1)
+    return (
+        f"A step's floor is {si(by_limit.total(), 's')}, {seconds / by_limit.total():.0%} of it "
+        f"limited by {limit}. So the MFU is at most {highest:.0%}"
         + (f", and {mfu:.0%} is out of reach" if mfu > highest else "")
-    ]
+    )
 
 
-def _memory_verdict(report: _Report, card: Card) -> MemoryVerdict:
+def _memory_verdict(report: Report, card: Card, cards: int) -> MemoryVerdict:
     """A trace does not see a kernel's scratch space, so the margin is at least 5%."""
+    buckets = max(report.timeline.get(GRADIENTS, [0])) if cards > 1 else 0
     reserved = report.reserved_bytes or 1.15 * report.peak_bytes
     margin = max(reserved, 1.05 * report.peak_bytes)
-    return MemoryVerdict(report.peak_bytes, margin, datasheet.total_memory_bytes(card))
+    total = datasheet.total_memory_bytes(card)
+    return MemoryVerdict(report.peak_bytes + buckets, margin + buckets, total)

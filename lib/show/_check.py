@@ -3,9 +3,11 @@
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lib._numbers import plain_numbers
 from lib._units import si
 from lib.show._causes import likely_cause
 
@@ -57,17 +59,17 @@ def check_same(claim: str, ours: Any, reference: Tensor, *, tolerance: float = 1
     _require_an_answer(claim, ours)
     is_typed_in = not isinstance(ours, Tensor) and reference.numel() <= 8
     try:
-        ours = (ours if isinstance(ours, Tensor) else torch.tensor(ours, dtype=torch.float64)).cpu()
-    except (TypeError, ValueError):
+        ours = ours if isinstance(ours, Tensor) else torch.tensor(np.array(ours))
+    except (TypeError, ValueError, RuntimeError):
         raise _wrong_type(claim, ours, "a tensor, or a list of numbers") from None
     if reference.numel() == 0:
         _report(False, f"{claim}: there is nothing to compare")
     if ours.shape != reference.shape:
         _report(False, f"{claim}: shapes {tuple(ours.shape)} and {tuple(reference.shape)} differ")
-    ours, reference = (each.detach().cpu().double() for each in (ours, reference))
+    ours, reference = _in_a_dtype_that_holds_both(ours, reference)
     gap = (ours - reference).abs()[ours != reference]  # NaN differs from everything
     if len(gap):
-        worst = float(gap.max() / reference.nan_to_num(0, 0, 0).abs().max())
+        worst = float(gap.max() / reference.abs().nan_to_num(0, 0, 0).max())
         if not worst <= tolerance:
             if is_typed_in and worst > 0.01:
                 first, second = (
@@ -80,6 +82,7 @@ def check_same(claim: str, ours: Any, reference: Tensor, *, tolerance: float = 1
     _report(True, f"{claim}: {values} {f'agree to {tolerance:g}' if tolerance else 'are equal'}")
 
 
+@plain_numbers
 def compare_guess(guess: Any, answer: float | str, unit: str = "") -> None:
     """Print how a `guess` compares with the `answer`, in `unit`. Only a blank raises.
 
@@ -97,6 +100,12 @@ def compare_guess(guess: Any, answer: float | str, unit: str = "") -> None:
     close = abs(guess - answer) <= 0.1 * answer
     guessed = f"{guess:,g} {unit}".strip()
     print(f"The first guess, {guessed}, was {'within 10%' if close else verdict}.")
+
+
+def _in_a_dtype_that_holds_both(*pair: Tensor) -> list[Tensor]:
+    dtype = torch.float64 if any(each.is_floating_point() for each in pair) else torch.int64
+    dtype = torch.complex128 if any(each.is_complex() for each in pair) else dtype
+    return [each.detach().cpu().to(dtype) for each in pair]
 
 
 def _check_numbers(

@@ -9,6 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from lib import datasheet
+from lib._numbers import plain_numbers
 from lib._units import si
 from lib.predict.estimate import OPTIMIZERS, RECIPES, estimate
 from lib.shape import PRESETS, Shape
@@ -24,6 +25,7 @@ _STAGES = {
 }
 
 
+@plain_numbers
 def calculator(model: str | Shape = "llama-3-70b", **settings: Any) -> Panel:
     """Controls for `estimate`, which start at `model` and the other `settings` that it takes.
 

@@ -13,9 +13,9 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lib._report import Report
 from lib._units import si
 from lib.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
-from lib.measure import Report
 from lib.predict.plan import Plan
 
 # Okabe and Ito's colour-blind-safe palette. These colours mean these things and nothing else.
@@ -98,10 +98,10 @@ def ledger(
 ) -> Axes:
     """A bar for each `label: {kind: bytes}` in `rows`, in `unit`, on an axis called `xlabel`."""
     _, ax = plt.subplots(figsize=(9, 1.6 + 0.6 * len(rows)))
-    totals = np.array([sum(row.values()) for row in rows.values()])
+    totals = np.array([sum(map(float, row.values())) for row in rows.values()])
     left, others = np.zeros(len(rows)), cycle(_OTHERS)
     for kind in _in_order([kind for row in rows.values() for kind in row]):
-        sizes = np.array([row.get(kind, 0) for row in rows.values()])
+        sizes = np.array([row.get(kind, 0) for row in rows.values()], float)
         drawn = ax.barh(
             list(rows), sizes, left=left, color=COLORS.get(kind) or next(others), label=kind
         )
@@ -136,7 +136,7 @@ def memory_by_component(report: Report, most: int = 6) -> Axes:
 
 def time_by_component(plan: Plan, most: int = 6) -> Axes:
     """The `most` components that take the longest in a `plan`'s floor, and the rest."""
-    rows = _largest(plan.floor_by_component or {}, most)
+    rows = _largest(plan.floor_by_component, most)
     return ledger(rows, "the floor of one step, by what limits each operator", unit="s")
 
 

@@ -6,7 +6,3 @@ checkpoint   Saving and resuming.
 evaluate     The validation loss.
 ranks        Several processes, from a notebook.
 """
-
-from lib.train.schedule import lr_factor
-
-__all__ = ["lr_factor"]

@@ -16,7 +16,7 @@ from lib.train._run import train
 def main(arguments: list[str] | None = None) -> None:
     """Train as the command-line `arguments` say. An error that the user can fix is one line."""
     try:
-        train(parse(arguments, parallel.ranks()))
+        train(parse(arguments))
     except (ValueError, OSError, DeviceError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
@@ -30,5 +30,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with parallel.torchrun():
         main()

@@ -66,17 +66,19 @@ def _remove_abandoned_partials(path: Path) -> None:
                     file.unlink()
 
 
-def _replace(path: Path, new: Path) -> None:
+def spare_for(path: Path) -> Path:
     """Windows cannot replace a file that is open, as in a virus scanner or a backup program."""
-    spare = path.with_name(f"{path.name}.while-in-use")
-    for seconds in (0, 0.1, 0.3, 1):
-        time.sleep(seconds)
-        with suppress(PermissionError):
-            new.replace(path)
-            spare.unlink(missing_ok=True)
-            return
-    new.replace(spare)
-    raise FileInUseError(f"{path} is open in another program, so this step was saved to {spare}")
+    return Path(f"{os.path.realpath(path)}.while-in-use")
+
+
+def _replace(path: Path, new: Path) -> None:
+    spare = spare_for(path)
+    try:
+        new.replace(path)
+    except PermissionError:
+        instead = f"this step was saved to {new.replace(spare)}"
+        raise FileInUseError(f"{path} is open in another program, so {instead}") from None
+    spare.unlink(missing_ok=True)
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -42,7 +42,10 @@ def collect(
 
 
 def with_names_of(model: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
-    """The `saved` weights under `model`'s own names, whichever of the two was wrapped."""
+    """The `saved` weights under `model`'s own names, whichever of the two was wrapped.
+
+    torch.distributed.checkpoint strips the names of a live model, but not those in a file.
+    """
     state = model.state_dict()
     if state.keys() == saved.keys():
         return saved
@@ -63,7 +66,7 @@ def require_same_run(
     saved: dict[str, Any],
     model: nn.Module,
     optimizer: Optimizer,
-    generators: Mapping[str, torch.Generator],
+    generators: Mapping[str, torch.Generator | None],
     extras: Mapping[str, Any],
     about: Mapping[str, Any],
 ) -> None:
@@ -74,6 +77,13 @@ def require_same_run(
             )
     if missing := extras.keys() - saved["extras"].keys():
         raise CheckpointError(f"{path} has no state for {', '.join(sorted(missing))}")
+    for group, given in {"generators": generators, "extras": extras}.items():
+        for name in (name for name, state in saved[group].items() if len(state)):
+            if name not in given:
+                raise CheckpointError(
+                    f"{path} also holds {name}, without which the run would not go on as it was. "
+                    f"Pass it in `{group}`, or pass {group}={{{name!r}: None}} to leave it out"
+                )
     for name, kind in _scheduler_classes(extras).items():
         # A scheduler takes any state without a word, and then follows neither schedule.
         is_torchs = type(extras[name]).__module__.startswith("torch.")
@@ -96,31 +106,30 @@ def require_same_run(
         )
     for name, generator in generators.items():
         state = saved["generators"].get(name)
-        if state is None or state.shape != generator.get_state().shape:
+        if generator and (state is None or state.shape != generator.get_state().shape):
             raise CheckpointError(f"{path} has no {generator.device.type} generator {name!r}")
 
 
-def restore(
+def restore_all_but_the_weights(
     path: Path,
     saved: dict[str, Any],
     model: nn.Module,
-    optimizer: Optimizer,
-    generators: Mapping[str, torch.Generator],
+    generators: Mapping[str, torch.Generator | None],
     extras: Mapping[str, Any],
 ) -> None:
-    _restore_extras(path, saved["extras"], extras)  # first, since only they can still refuse
-    model.load_state_dict(saved["model"])
-    optimizer.load_state_dict(saved["optimizer"])
+    """Call this before the model and the optimizer are loaded, since an extra can still refuse."""
+    _restore_extras(path, saved["extras"], extras)
     _set_random_states(model, saved["random"])
     for name, generator in generators.items():
-        generator.set_state(saved["generators"][name])
+        if generator is not None:
+            generator.set_state(saved["generators"][name])
 
 
 def _restore_extras(path: Path, saved: dict[str, Any], extras: Mapping[str, Any]) -> None:
     """All of them or none."""
     before = {}
     for name, extra in extras.items():
-        if not saved[name]:  # a GradScaler that was switched off, as on a CPU, saved nothing
+        if extra is None or not saved[name]:  # a GradScaler that was switched off saved nothing
             continue
         before[name] = copy.deepcopy(extra.state_dict())
         try:

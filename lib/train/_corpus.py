@@ -32,6 +32,13 @@ class Corpus:
             )
         self.fingerprint = self._check_and_hash()
 
+    def require_ids_for_a_large_vocabulary(self) -> None:
+        if self.vocab > 256 and self.dtype is None and self._tokens().itemsize == 1:
+            raise ValueError(
+                f"{self.path} is read as bytes, so --vocab {self.vocab} does not suit it. If it "
+                "holds token ids, save them with np.save. If you do mean bytes, add --dtype uint8"
+            )
+
     def _version(self) -> tuple[int, int]:
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns

@@ -1,13 +1,31 @@
-"""The command line of `python -m lib.train`."""
+"""The command line of `python -m lib.train`. A setting that is left out is the checkpoint's."""
 
 import argparse
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from lib.shape import Shape
+
+_COUNTS = {  # the default for a new run, and the meaning
+    "steps": (750, "optimizer steps in all"),
+    "checkpoint_every": (250, "steps between saves"),
+    "batch_size": (16, "sequences in each step, over all processes"),
+    "accumulate": (1, "micro-batches in each step, to save memory"),
+    "context": (64, "tokens in each sequence"),
+    "layers": (1, "blocks in the model"),
+    "width": (64, "numbers for each token"),
+    "heads": (4, "attention heads"),
+    "vocab": (256, "tokens in the vocabulary"),
+}
+_SAMPLE_BYTES = 300
+SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "vocab", "tied")
+FIXED = (*SIZES, "context", "batch_size", "seed")  # for the whole run
+ADJUSTABLE = ("lr", "steps", "checkpoint_every", "accumulate", "dtype")  # when it is resumed
 
 
 def _count(text: str) -> int:
@@ -24,45 +42,68 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
-def parse(arguments: Sequence[str] | None, ranks: int) -> argparse.Namespace:
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def parse(arguments: Sequence[str] | None) -> Namespace:
+    """The flags as they were given. One that was not is None."""
     parser = argparse.ArgumentParser(
         prog="python -m lib.train",
-        description="Train a Transformer on a file. Run the same command again to resume.",
+        description="Train a Transformer on a file. Run it again with the same --out to resume: "
+        "a setting that you leave out is then the checkpoint's.",
         epilog="LECTURE_DEVICE (cpu, cuda or mps) picks the device. Ctrl-C saves and exits. "
         "For N devices, start it as: torchrun --nproc-per-node N -m lib.train",
         allow_abbrev=False,  # a new flag must never break an old command
     )
     add = parser.add_argument
-    add("--data", type=Path, required=True, metavar="FILE", help="text, .npy or .bin tokens")
-    add("--out", type=Path, required=True, metavar="DIR", help="for checkpoint.pt and loss.csv")
+    add("--data", type=_path, required=True, metavar="FILE", help="text, .npy or .bin tokens")
+    add("--out", type=_path, required=True, metavar="DIR", help="for checkpoint.pt and loss.csv")
     add("--dtype", help="of raw tokens, such as uint16 for nanoGPT's .bin")
-    for flag, default, meaning in [
-        ("--steps", 750, "optimizer steps in all"),
-        ("--checkpoint-every", 250, "steps between saves"),
-        ("--batch-size", 16, "sequences in each step, over all processes"),
-        ("--accumulate", 1, "micro-batches in each step, to save memory"),
-        ("--context", 64, "tokens in each sequence"),
-        ("--layers", 1, "blocks in the model"),
-        ("--width", 64, "numbers for each token"),
-        ("--heads", 4, "attention heads"),
-        ("--vocab", 256, "tokens in the vocabulary"),
-    ]:
-        add(flag, type=_count, default=default, metavar="N", help=f"{meaning} (default {default})")
+    for name, (default, meaning) in _COUNTS.items():
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=_count, metavar="N", help=f"{meaning} (default {default})")
     add("--kv-heads", type=_count, metavar="N", help="key and value heads (default --heads)")
     add("--mlp", type=_count, metavar="N", help="width inside the MLP (default 3 x --width)")
-    add("--untied", action="store_true", help="give the head a matrix of its own")
+    untied = "give the head a matrix of its own"
+    add("--untied", dest="tied", action="store_false", default=None, help=untied)
     add("--lr", type=_rate, help="highest learning rate (default 0.5 / --width)")
-    add("--seed", type=int, default=0, metavar="N", help="for weights and batches (default 0)")
+    add("--seed", type=int, metavar="N", help="for weights and batches (default 0)")
     add("--peak", type=_rate, metavar="FLOP/S", help="your device's peak, for the MFU")
-    sample = "at the end, print N bytes that a model of bytes writes (default 300)"
-    add("--sample", type=_count, nargs="?", const=300, metavar="N", help=sample)
+    sample = f"at the end, print N bytes that a model of bytes writes (default {_SAMPLE_BYTES})"
+    add("--sample", type=_count, nargs="?", const=_SAMPLE_BYTES, metavar="N", help=sample)
+    add("--prompt", metavar="TEXT", help="for the sample to continue. It implies --sample")
+    return parser.parse_args(arguments)
 
-    options = parser.parse_args(arguments)
+
+def settings_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    found = checkpoint["about"] | checkpoint["extras"].get("schedule", {})
+    return {name: found[name] for name in FIXED + ADJUSTABLE if name in found}
+
+
+def settle(flags: Namespace, saved: dict[str, Any], ranks: int) -> Namespace:
+    """Each setting from the `flags`, or else the `saved` one, or else its default."""
+    defaults = {name: default for name, (default, _) in _COUNTS.items()} | dict(seed=0, tied=True)
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    options = Namespace(**vars(flags) | defaults | saved | given)
     options.lr = options.lr or 0.5 / options.width
+    options.kv_heads = options.kv_heads or options.heads
+    options.mlp = options.mlp or 3 * options.width
+    options.shape = Shape(**{name: getattr(options, name) for name in SIZES})
     if not -(2**63) <= options.seed < 2**64:
         raise ValueError(f"--seed {options.seed} does not fit in 64 bits")
+    if options.prompt is not None:
+        options.sample = options.sample or _SAMPLE_BYTES
+        options.prompt = options.prompt.encode(errors="surrogateescape")
+        if not options.prompt or max(options.prompt) >= options.vocab:
+            raise ValueError(f"--prompt needs text whose bytes are under --vocab {options.vocab}")
     if options.sample and options.vocab > 256:
         raise ValueError(f"--sample needs a model of bytes, not a --vocab of {options.vocab}")
+    _require_equal_micro_batches(options, ranks)
+    return options
+
+
+def _require_equal_micro_batches(options: Namespace, ranks: int) -> None:
     if options.batch_size % ranks:
         raise ValueError(
             f"--batch-size {options.batch_size} does not divide among {ranks} processes. "
@@ -74,13 +115,3 @@ def parse(arguments: Sequence[str] | None, ranks: int) -> argparse.Namespace:
             f"{options.accumulate} equal micro-batches"
             + (f" on {ranks} processes" if ranks > 1 else "")
         )
-    options.shape = Shape(
-        layers=options.layers,
-        width=options.width,
-        heads=options.heads,
-        kv_heads=options.kv_heads or options.heads,
-        mlp=options.mlp or 3 * options.width,
-        vocab=options.vocab,
-        tied=not options.untied,
-    )
-    return options

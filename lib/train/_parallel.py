@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lib.measure import DeviceError, get_device
 from lib.models.transformer import Transformer
-from lib.train import _checkpoint_file, _checkpoint_state, checkpoint
+from lib.train._checkpoint_state import require_same_run, restore_all_but_the_weights
 from lib.train._loopback import loopback_interface
 from lib.train._signals import stop_with_parent
 
@@ -101,7 +102,6 @@ def place(model: Transformer, device: torch.device, dtype: torch.dtype) -> Trans
                 shard(part)
         shard(block, mp_policy=policy)
     shard(model)
-    model.register_load_state_dict_pre_hook(_shard_weights)
     return model
 
 
@@ -135,47 +135,51 @@ def failing_together() -> Iterator[None]:
         raise each
 
 
-def save(path: Path, model: nn.Module, optimizer: Optimizer, step: int, **run: Any) -> None:
-    """Rank 0 collects the shards, and writes the very file that a lone process would."""
-    contents = gather_to_rank_0(_checkpoint_state.collect(model, optimizer, step, **run))
+def gather_to_rank_0(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """The checkpoint's sharded entries, made whole on rank 0, as a lone process has them."""
+    if not dist.is_initialized():
+        return {}
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, by_name = state_dict.get_state_dict(model, optimizer, options=options)
+    numbers = {name: number for number, (name, _) in enumerate(model.named_parameters())}
+    return {"model": weights, "optimizer": _renamed(by_name, numbers)} if rank() == 0 else {}
+
+
+def resume(
+    path: Path, saved: dict[str, Any] | None, model: nn.Module, optimizer: Optimizer, **run: Any
+) -> int:
+    """Restore the `saved` checkpoint, if any, and return its step. Each rank keeps its shards."""
+    step: int = saved["step"] if saved else 0
     with failing_together():
-        if rank() == 0:
-            _checkpoint_file.write(path, contents)
-
-
-def resume(path: Path, model: nn.Module, optimizer: Optimizer, **run: Any) -> int:
-    """Load the checkpoint, if there is one, and return its step. Each rank keeps its own shards."""
-    with failing_together(), optimizer.register_load_state_dict_pre_hook(_shard_moments):
-        step = checkpoint.load(path, model, optimizer, **run) if path.exists() else 0
+        if saved:
+            require_same_run(path, saved, model, optimizer, **run)
     if any(theirs != (step, run["about"]) for theirs in all_gather((step, run["about"]))):
         raise ValueError(
             "the ranks disagree: all need the same flags and data, and one shared --out"
         )
+    if saved:
+        restore_all_but_the_weights(path, saved, model, run["generators"], run["extras"])
+        _restore_weights(saved, model, optimizer)
     return step
 
 
-def gather_to_rank_0(value: Any) -> Any:
-    """`value`, or a dictionary of values, with each sharded tensor made whole on rank 0."""
-    if isinstance(value, DTensor):
-        whole = value.full_tensor()  # a collective, so every rank asks
-        return whole.cpu() if rank() == 0 else None
-    if isinstance(value, dict) and dist.is_initialized():
-        return {key: gather_to_rank_0(each) for key, each in value.items()}
-    return value
+def _restore_weights(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> None:
+    names = dict(enumerate(name for name, _ in model.named_parameters()))
+    state_dict.set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=saved["model"],
+        optim_state_dict=_renamed(saved["optimizer"], names),
+        options=state_dict.StateDictOptions(full_state_dict=True),
+    )
 
 
-def _shard_like(p: Tensor, whole: Tensor) -> Tensor:
-    if not isinstance(p, DTensor) or whole.ndim == 0:  # a step counter is not sharded
-        return whole
-    return distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
-
-
-def _shard_weights(model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
-    for name, p in model.named_parameters(remove_duplicate=False):
-        state[name] = _shard_like(p, state[name])
-
-
-def _shard_moments(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    parameters = optimizer.param_groups[0]["params"]
-    for index, state in saved["state"].items():
-        state.update({name: _shard_like(parameters[index], each) for name, each in state.items()})
+def _renamed(optimizer: dict[str, Any], new: dict[Any, Any]) -> dict[str, Any]:
+    """An optimizer's own `state_dict` numbers the parameters, and torch.distributed names them."""
+    return {
+        "state": {new[key]: value for key, value in optimizer["state"].items()},
+        "param_groups": [
+            group | {"params": [new[key] for key in group["params"]]}
+            for group in optimizer["param_groups"]
+        ],
+    }

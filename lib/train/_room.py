@@ -47,7 +47,9 @@ def _require(needed: int, available: int, where: str, advice: str) -> None:
 
 def _available_on_host() -> int:
     """This process's share of the free memory and swap, within any limit that was set on it."""
-    available = psutil.virtual_memory().available + psutil.swap_memory().free
+    available = psutil.virtual_memory().available
+    with suppress(OSError, RuntimeError):  # Windows raises if its performance counters are off
+        available += psutil.swap_memory().free
     with suppress(OSError, ValueError):  # a container's limit. With none, the file says "max"
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
     available //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))

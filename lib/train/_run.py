@@ -7,8 +7,9 @@ import math
 import sys
 import time
 from argparse import Namespace
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ from lib.measure.mfu import find_peak
 from lib.models.transformer import Transformer, next_token_loss
 from lib.predict.napkin import transformer_flops_per_token, transformer_parameters
 from lib.train import _parallel as parallel
+from lib.train._checkpoint_state import collect
 from lib.train._corpus import Corpus
-from lib.train._folder import LossHistory, locked, require_writable
+from lib.train._folder import RunFolder
+from lib.train._options import ADJUSTABLE, FIXED, settings_in, settle
 from lib.train._room import require_room
-from lib.train._sample import sample
+from lib.train._sample import printable, sample
 from lib.train._signals import stop_requests
-from lib.train.checkpoint import FileInUseError
 from lib.train.data import get_batch
 from lib.train.evaluate import MOST_TOKENS, mean_loss, windows
 from lib.train.schedule import lr_factor
@@ -33,20 +35,49 @@ from lib.train.schedule import lr_factor
 _Batch = tuple[Tensor, Tensor]  # inputs and targets
 
 
-def train(options: Namespace) -> None:
-    device = parallel.own_device()
+def train(flags: Namespace) -> None:
+    folder, device = RunFolder(flags.out), parallel.own_device()
     dtype = half_dtype(device) if _is_gpu(device) else torch.float32
-    corpus = Corpus(options.data, options.dtype, options.shape.vocab, options.context)
     with parallel.failing_together():
+        saved = folder.read_checkpoint()
+        before = settings_in(saved) if saved else {}
+        options = settle(flags, before, parallel.ranks())
+        corpus = Corpus(options.data, options.dtype, options.vocab, options.context)
+        if not saved:
+            corpus.require_ids_for_a_large_vocabulary()
         require_room(options, device, dtype, parallel.ranks())
-    with locked(options.out):
-        run, peak = _Run(options, corpus, device, dtype), find_peak(device, dtype, options.peak)
-        run.resume()
-        if run.step < options.steps:
+    run = _Run(options, folder, corpus, device, dtype)
+    run.resume(saved)
+    del saved
+    if run.step < options.steps:
+        with _taking_over(run, before):
+            peak = find_peak(device, dtype, options.peak)
             flops = transformer_flops_per_token(options.shape, options.context)
             flop_per_sec = flops * _train_to_the_end(run) / parallel.ranks()
             print(f"utilisation: {peak.describe(flop_per_sec)}")
+    elif not options.sample and parallel.rank() == 0:
+        with suppress(OSError, ValueError), folder.locked():  # if it is ours to tidy
+            folder.start_history(run.step)
     _report(run)
+
+
+@contextmanager
+def _taking_over(run: "_Run", before: dict[str, Any]) -> Iterator[None]:
+    """Lock the run's folder, and set aside whatever the steps to come would destroy."""
+    now = vars(run.options)
+    changed = [name for name in ("lr", "steps") if before.get(name, now[name]) != now[name]]
+    with ExitStack() as stack:
+        with parallel.failing_together():
+            if parallel.rank() == 0:
+                stack.enter_context(run.folder.locked())
+                for name in changed:
+                    print(
+                        f"the schedule changes: --{name} was {before[name]} and is now {now[name]}"
+                    )
+                if changed:
+                    run.folder.keep_checkpoint(run.step)
+                run.folder.start_history(run.step)
+        yield
 
 
 def _is_gpu(device: torch.device) -> bool:
@@ -67,12 +98,11 @@ def _report(run: "_Run") -> None:
 def _train_to_the_end(run: "_Run") -> float:
     """Take the remaining steps, with a progress bar and checkpoints. Returns tokens a second."""
     options, first, started = run.options, run.step, time.perf_counter()
-    history = LossHistory(options.out / "loss.csv", run.step)
     with stop_requests() as stop_requested, tqdm(total=options.steps, initial=first) as bar:
         while run.step < options.steps:
             loss = run.take_step(run.next_batch())
             if parallel.rank() == 0:
-                history.add(run.step, loss, run.optimizer.param_groups[0]["lr"])
+                run.folder.add_to_history(run.step, loss, run.optimizer.param_groups[0]["lr"])
             seconds = time.perf_counter() - started
             tokens_per_sec = (run.step - first) * options.batch_size * options.context / seconds
             bar.set_postfix_str(f"loss {loss:.3f}, {tokens_per_sec:,.0f} tokens/s", refresh=False)
@@ -83,7 +113,9 @@ def _train_to_the_end(run: "_Run") -> float:
                 run.save()
             if stop:
                 bar.close()
-                print(f"saved step {run.step} to {run.path}. Run the same command to resume")
+                print(
+                    f"saved step {run.step} to {run.folder.newest}. Run the same command to resume"
+                )
                 sys.exit(130)
     print(f"{run.step - first} steps in {seconds:.1f} s, {tokens_per_sec:,.0f} tokens/s")
     return tokens_per_sec
@@ -93,9 +125,14 @@ class _Run:
     """The model, the optimizer, the data, and how far they have come."""
 
     def __init__(
-        self, options: Namespace, corpus: Corpus, device: torch.device, dtype: torch.dtype
+        self,
+        options: Namespace,
+        folder: RunFolder,
+        corpus: Corpus,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self.options, self.path, self.step = options, options.out / "checkpoint.pt", 0
+        self.options, self.folder, self.step = options, folder, 0
         self.corpus, self.device, self.dtype, self.on_gpu = corpus, device, dtype, _is_gpu(device)
         torch.manual_seed(options.seed)
         self.generator = torch.Generator().manual_seed(options.seed)
@@ -106,13 +143,11 @@ class _Run:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.last_micro_batch: _Batch | None = None
 
-    def resume(self) -> None:
+    def resume(self, saved: dict[str, Any] | None) -> None:
         """Load the checkpoint, if there is one, and say where the run stands."""
-        self.step = parallel.resume(self.path, self.model, self.optimizer, **self._also_saved())
+        run = self.model, self.optimizer
+        self.step = parallel.resume(self.folder.newest, saved, *run, **self._also_saved())
         to_go, ranks = max(0, self.options.steps - self.step), parallel.ranks()
-        if to_go:
-            with parallel.failing_together():  # find out now if we cannot save, and not hours later
-                require_writable(self.options.out)
         parameters = transformer_parameters(self.options.shape)
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
         print(f"{parameters:,} parameters on {device_name(self.device)}{sharded}, in {self.dtype}")
@@ -156,10 +191,11 @@ class _Run:
             loss = next_token_loss(self.model, self.last_micro_batch)
             squares = torch.stack([p.square().sum() for p in self.model.parameters()]).sum()
         _require_finite(parallel.all_reduce(loss) + parallel.all_reduce(squares), self.step)
-        try:
-            parallel.save(self.path, self.model, self.optimizer, self.step, **self._also_saved())
-        except FileInUseError as error:
-            print(f"warning: {error}", file=sys.stderr)
+        contents = collect(self.model, self.optimizer, self.step, **self._also_saved())
+        contents |= parallel.gather_to_rank_0(self.model, self.optimizer)
+        with parallel.failing_together():
+            if parallel.rank() == 0:
+                self.folder.save(contents)
 
     def validate(self) -> float:
         """Every process scores all of the text, since a forward pass needs all of their shards."""
@@ -173,10 +209,12 @@ class _Run:
             return mean_loss(self.model, batches)
 
     def sample(self) -> str:
-        """What the model writes after the start of the validation text."""
-        options, prompt = self.options, self.corpus.validation()[: self.options.context].tolist()
+        """The prompt and what the model writes after it, or after the validation text's start."""
+        options = self.options
+        start = options.prompt or bytes(self.corpus.validation()[: options.context].tolist())
         with self._autocast():
-            return sample(self.model, prompt, options.sample, options.context, options.seed)
+            text = sample(self.model, start, options.sample, options.context, options.seed)
+        return printable((options.prompt or b"") + text)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype if self.on_gpu else None, self.on_gpu)
@@ -188,33 +226,16 @@ class _Run:
 
     def _also_saved(self) -> dict[str, Any]:
         """What a checkpoint holds besides the model, the optimizer and the step."""
-        options = self.options
-        batches = dict(context=options.context, batch_size=options.batch_size, seed=options.seed)
+        options = vars(self.options)
+        adjustable = SimpleNamespace(  # `settle` has read these already
+            state_dict=lambda: {name: options[name] for name in ADJUSTABLE},
+            load_state_dict=lambda _: None,
+        )
         return {
             "generators": {"data": self.generator},
-            "extras": {
-                "schedule": _ScheduleFlags(options.lr, options.steps),
-                "scaler": self.scaler,
-            },
-            "about": {**asdict(options.shape), **batches, "data": self.corpus.fingerprint},
+            "extras": {"schedule": adjustable, "scaler": self.scaler},
+            "about": {name: options[name] for name in FIXED} | {"data": self.corpus.fingerprint},
         }
-
-
-@dataclass
-class _ScheduleFlags:
-    """Saved only so that a resumed run can say if they have changed."""
-
-    lr: float
-    steps: int
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """The command line wins, so that a run can be extended, or go on at a lower rate."""
-        for name, value in asdict(self).items():
-            if saved[name] != value:
-                print(f"the schedule changes: --{name} was {saved[name]} and is now {value}")
 
 
 def _require_finite(value: float, step: int) -> None:

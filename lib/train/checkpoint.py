@@ -10,7 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lib.train._checkpoint_file import CheckpointError, FileInUseError, read, write
-from lib.train._checkpoint_state import collect, require_same_run, restore, with_names_of
+from lib.train._checkpoint_state import (
+    collect,
+    require_same_run,
+    restore_all_but_the_weights,
+    with_names_of,
+)
 
 __all__ = ["CheckpointError", "FileInUseError", "load", "save"]
 
@@ -37,7 +42,7 @@ def save(
 
     The old file is replaced only once the new one is whole on disk, so a crash cannot lose both.
     """
-    write(Path(path), collect(model, optimizer, step, generators, extras, about))
+    write(Path(path).expanduser(), collect(model, optimizer, step, generators, extras, about))
 
 
 def load(
@@ -45,7 +50,7 @@ def load(
     model: nn.Module,
     optimizer: Optimizer,
     *,
-    generators: Mapping[str, torch.Generator] | None = None,
+    generators: Mapping[str, torch.Generator | None] | None = None,
     extras: Mapping[str, Any] | None = None,
     about: Mapping[str, Any] | None = None,
 ) -> int:
@@ -53,13 +58,17 @@ def load(
 
     Args:
         path: The file to read.
-        model, optimizer, generators, extras: What to restore, as they were given to `save`.
+        model, optimizer, generators, extras: What to restore, as they were given to `save`. To
+            leave a saved generator or extra out, give None under its name.
         about: Values that must equal the saved ones.
 
     If the file is damaged or is from another run, it raises CheckpointError and changes nothing.
     """
-    saved, generators, extras = read(Path(path)), generators or {}, extras or {}
+    path = Path(path).expanduser()
+    saved, generators, extras = read(path), generators or {}, extras or {}
     saved["model"] = with_names_of(model, saved["model"])
-    require_same_run(Path(path), saved, model, optimizer, generators, extras, about or {})
-    restore(Path(path), saved, model, optimizer, generators, extras)
+    require_same_run(path, saved, model, optimizer, generators, extras, about or {})
+    restore_all_but_the_weights(path, saved, model, generators, extras)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
     return int(saved["step"])

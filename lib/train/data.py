@@ -3,9 +3,9 @@
 import codecs
 import mmap
 import os
+import re
 import struct
 import sys
-import warnings
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -16,12 +16,16 @@ from jaxtyping import Int
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from lib._numbers import plain_numbers
+from lib._warnings import warn_every_time
+
 # llm.c's files start with 256 int32: a magic number, a version and the number of tokens.
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
 _PACKED = ".gz .bz2 .xz .zst .zip .7z .npz .parquet .pdf .docx .epub".split()
-_ZIP = b"PK\x03\x04"  # how .npz and .pt files start
-_GZIP_OR_OLD_PT = (b"\x1f\x8b\x08", b"\x80\x02\x8a\x0a")  # as text, they get the UTF-8 warning
+_PACKED_STARTS = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x80\x02\x8a\x0a")  # zip, gzip, an old .pt
+_NOT_IN_A_LIST_OF_IDS = re.compile(rb"[^][{}\s,;:.\d]")
+_LABELS_AND_EXPONENTS = re.compile(rb'\A\D{,40}|"\w*"?|(?<=\d)e\+?')
 _SAMPLE_BYTES = 2**14
 
 
@@ -32,10 +36,10 @@ def open_tokens(
 
     A real .npy and llm.c's .bin say what they hold. Other raw tokens need `dtype`. Any other file
     is text, whose tokens are its bytes. Ask for `read_ahead` to read long stretches quickly.
-    A file that seems to hold something else gets a warning.
+    A file that seems to hold something else is a ValueError.
     """
     try:
-        tokens = _map(Path(path), None if dtype is None else np.dtype(dtype))
+        tokens = _map(Path(path).expanduser(), None if dtype is None else np.dtype(dtype))
         if tokens.dtype.kind not in "iu":
             raise ValueError(f"tokens must be integers, not {tokens.dtype.name}")
         if dtype is not None and tokens.dtype.name != np.dtype(dtype).name:
@@ -70,42 +74,51 @@ def _map(path: Path, dtype: np.dtype[Any] | None) -> NDArray[Any]:
         if size != _LLMC_HEADER_BYTES + count * dtype.itemsize:
             raise ValueError(f"{size:,} bytes do not fit the header's {count:,} {dtype} tokens")
         return np.memmap(path, dtype, mode="r", offset=_LLMC_HEADER_BYTES)
-    is_packed = head.startswith(_ZIP) or (dtype is not None and head.startswith(_GZIP_OR_OLD_PT))
-    if is_packed or path.suffix.lower() in _PACKED:
+    # NumPy would map any of the files that are refused below, and the run would train on garbage.
+    if head.startswith(_PACKED_STARTS) or path.suffix.lower() in _PACKED:
         raise ValueError("it is compressed or packed: extract its text, or np.save its tokens")
-    return _map_text(path, head) if dtype is None else _map_raw(path, size, dtype)
-
-
-def _map_text(path: Path, head: bytes) -> NDArray[Any]:
-    if path.suffix.lower() in (".bin", ".npy"):
-        raise ValueError("raw tokens have no header, so give their dtype, such as uint16")
-    is_text = head.count(0) <= len(head) // 100
-    if not is_text and path.suffix.lower() != ".txt":
-        raise ValueError("it does not look like text: give a dtype, or name it .txt if it is")
-    try:
-        codecs.utf_8_decode(head, "strict", False)  # the sample may end inside a character
-    except UnicodeDecodeError:
-        is_text = False
-    if not is_text:
-        advice = "Save it as UTF-8, or give the dtype of its tokens"
-        warnings.warn(f"{path} is not UTF-8 text, but is read as bytes. {advice}", stacklevel=4)
-    return np.memmap(path, np.uint8, mode="r")
-
-
-def _map_raw(path: Path, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype != np.uint8 and _is_a_list_of_ids(head):
+        raise ValueError(
+            "it is a list of numbers, which would be read as digits. If they are token ids, save "
+            "them with np.save. To read its bytes, give the dtype uint8"
+        )
+    if dtype is None:
+        _require_text(path, head)
+        return np.memmap(path, np.uint8, mode="r")
     if size % dtype.itemsize:
         raise ValueError(f"{size:,} bytes are not a whole number of {dtype} tokens")
-    tokens = np.memmap(path, dtype, mode="r")
-    # If the real tokens are 2 or 4 times as wide, every fourth one here is the top part of one.
-    sample = tokens[: _SAMPLE_BYTES // dtype.itemsize]
-    if dtype.kind in "iu" and len(sample) >= 64:
-        top, bottom = (int(sample[i::4].view(f"u{dtype.itemsize}").max()) for i in (3, 0))
-        if top < 16 and bottom > 4 * top:
-            why = f"every fourth token is at most {top}"
-            warnings.warn(f"{path} seems to have a wider dtype than {dtype}: {why}", stacklevel=4)
-    return tokens
+    _require_wide_enough(head, dtype)
+    return np.memmap(path, dtype, mode="r")
 
 
+def _is_a_list_of_ids(head: bytes) -> bool:
+    """As JSON, a CSV file or np.savetxt writes them."""
+    rest = _LABELS_AND_EXPONENTS.sub(b"", head)
+    return not _NOT_IN_A_LIST_OF_IDS.search(rest) and len(re.findall(rb"\d[\s,;]", rest)) >= 8
+
+
+def _require_text(path: Path, head: bytes) -> None:
+    if path.suffix.lower() in (".bin", ".npy"):
+        raise ValueError("raw tokens have no header, so give their dtype, such as uint16")
+    text, decoded = codecs.utf_8_decode(head, "ignore", False)  # `head` may end inside a character
+    if len(text.encode()) < decoded or head.count(0) > len(head) // 100:
+        advice = "Save it as UTF-8, or give the dtype of its tokens (uint8, for its bytes)"
+        if path.suffix.lower() != ".txt":
+            raise ValueError(f"it is not UTF-8 text. {advice}")
+        warn_every_time(f"{path} is not UTF-8 text, but is read as bytes. {advice}", stacklevel=4)
+
+
+def _require_wide_enough(head: bytes, dtype: np.dtype[Any]) -> None:
+    """If the real tokens are 2 or 4 times as wide, every fourth one here is the top part of one."""
+    sample = np.frombuffer(head, f"u{dtype.itemsize}") if dtype.kind in "iu" else np.zeros(0)
+    if len(sample) >= 64 and (top := int(sample[3::4].max())) < min(16, sample[::4].max() / 4):
+        raise ValueError(
+            f"it seems to have a wider dtype than {dtype}: every fourth token is at most {top}. "
+            "If the dtype is right, save the tokens with np.save, which records it"
+        )
+
+
+@plain_numbers
 def get_batch(
     tokens: NDArray[Any], batch_size: int, context: int, generator: torch.Generator
 ) -> tuple[Int[Tensor, "batch context"], Int[Tensor, "batch context"]]:

@@ -8,11 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lib._numbers import plain_numbers
 from lib.models.transformer import next_token_loss
 
 MOST_TOKENS = 2**20
 
 
+@plain_numbers
 def windows(tokens: NDArray[Any], context: int, batch_size: int = 16) -> Iterator[Tensor]:
     """Cut `tokens` into windows of `context` + 1, in batches of `batch_size`.
 
@@ -34,10 +36,19 @@ def windows(tokens: NDArray[Any], context: int, batch_size: int = 16) -> Iterato
 
 @torch.no_grad()
 def mean_loss(model: nn.Module, batches: Iterator[Tensor]) -> float:
-    """The loss of `model`, in nats a token, over the `batches` that `windows` makes."""
+    """The loss of `model`, in nats a token, over the `batches` that `windows` makes.
+
+    Dropout is off while it runs. Each module's mode is then put back.
+    """
     device, total, count = next(model.parameters()).device, 0.0, 0
-    for batch in batches:
-        inputs, targets = batch[:, :-1].to(device), batch[:, 1:].to(device)
-        total += next_token_loss(model, (inputs, targets)).item() * targets.numel()
-        count += targets.numel()
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        for batch in batches:
+            inputs, targets = batch[:, :-1].to(device), batch[:, 1:].to(device)
+            total += next_token_loss(model, (inputs, targets)).item() * targets.numel()
+            count += targets.numel()
+    finally:
+        for module, training in modes.items():
+            module.training = training
     return total / count

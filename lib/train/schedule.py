@@ -1,6 +1,9 @@
 """The learning rate at each step."""
 
+from lib._numbers import plain_numbers
 
+
+@plain_numbers
 def lr_factor(step: int, steps: int) -> float:
     """The share of the highest learning rate to use at `step`, in a run of `steps`.
 

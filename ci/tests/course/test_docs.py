@@ -1,29 +1,28 @@
 """The examples in the docs and the docstrings run, and the reference is complete."""
 
+import ast
 import doctest
 import importlib
 import inspect
 import pkgutil
 import re
-import sys
 
 import pytest
 
 import lib
 from ci.tests.helpers.processes import python
 from ci.tests.helpers.small_runs import flags
-from ci.tests.released.public_api import members
 from ci.venvs import ROOT
 from lib.train.__main__ import main
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [each.name for each in pkgutil.walk_packages(lib.__path__, "lib.")]
 PUBLIC = {
-    f"{module}.{name}": value
-    for module in MODULES
-    if "._" not in module
-    for name, value in members(importlib.import_module(module))
-    if "." not in name and (inspect.isfunction(value) or inspect.isclass(value))
+    f"{module.__name__}.{name}": value
+    for module in (importlib.import_module(name) for name in MODULES if "._" not in name)
+    for name, value in vars(module).items()
+    if (inspect.isfunction(value) or inspect.isclass(value)) and not name.startswith("_")
+    if name in getattr(module, "__all__", []) or value.__module__ == module.__name__
 }
 
 
@@ -47,10 +46,12 @@ def test_every_example_in_a_docstring_gives_its_output():
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_is_in_the_index_and_explains_its_arguments(name):
     value, index = PUBLIC[name], (ROOT / "docs/lib.md").read_text("utf-8")
-    assert f"`{value.__name__}`" in index or name == "lib.editions.main"
-    assert value.__doc__ and value.__module__ in sys.modules
+    modules = "|".join(each.rpartition(".")[0] for each in PUBLIC if PUBLIC[each] is value)
+    row = rf"^\| `({modules})` \|[^|]*`{value.__name__}`"
+    assert re.search(row, index, re.MULTILINE) or name == "lib.editions.main"
+    assert ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])  # a dataclass invents one
     for argument in inspect.signature(value).parameters if inspect.isfunction(value) else []:
-        assert re.search(rf"\b{argument}\b", value.__doc__), argument
+        assert re.search(rf"`{argument}\b|^ +(\w+, )*{argument}[,:]", value.__doc__, re.M), argument
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -30,7 +30,7 @@ def page(site):
 def test_every_page_fits_a_phone_and_every_link_has_a_target(page, site):
     page.set_viewport_size(PHONE)
     links, anchors = set(), {}
-    for path in [site / "index.html", *site.glob("[dn]*/*.html")]:
+    for path in [site / "index.html", site / "CHANGELOG.html", *site.glob("[dn]*/*.html")]:
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], path.name
         links |= set(page.locator("[href], [src]").evaluate_all("e => e.map(a => a.href || a.src)"))

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from ci.tests.helpers.processes import finish
 from ci.tests.helpers.small_runs import (
     RUN_FILES,
     TEXT,
@@ -26,7 +27,7 @@ from lib.predict.napkin import transformer_parameters
 from lib.shape import Shape
 from lib.train import _parallel, _run
 from lib.train.__main__ import main
-from lib.train._options import parse
+from lib.train._options import parse, settle
 from lib.train.ranks import on_ranks
 
 pytestmark = [
@@ -34,7 +35,7 @@ pytestmark = [
     pytest.mark.usefixtures("in_a_folder_with_a_text"),
     pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits"),
 ]
-ODD = ["--vocab", 257, "--mlp", 21, "--kv-heads", 1, "--layers", 2]  # so that shards are uneven
+ODD = ["--vocab", 255, "--mlp", 21, "--kv-heads", 1, "--layers", 2]  # so that shards are uneven
 
 
 def in_two_ranks(*runs, prepare=lambda: None):
@@ -55,10 +56,10 @@ def in_two_ranks(*runs, prepare=lambda: None):
 
 def test_two_processes_match_one_and_only_rank_0_prints(capsys):
     more = [*ODD, "--steps", 40, "--untied", "--accumulate", 2, "--lr", 0.01, "--seed", 3]
-    more += ["--vocab", 255, "--sample", 9]
+    more += ["--sample", 9]
     main(flags(*more, out="one"))
     alone = capsys.readouterr().out.splitlines()
-    printed, errors = (process := torchrun(*flags(*more))).communicate()
+    printed, errors = finish(process := torchrun(*flags(*more)))
     assert process.returncode == 0, errors
     lines = printed.splitlines()
     assert len(lines) == len(alone) and "sharded over 2 processes" in lines[0]
@@ -127,7 +128,8 @@ def test_whatever_stops_one_rank_stops_both_and_loses_nothing():
         return rank
 
     assert on_ranks(program) == [0, 1]
-    assert set(os.listdir("run")) == RUN_FILES and Path("run/checkpoint.pt").read_bytes() == good
+    assert set(os.listdir("run")) == {*RUN_FILES, "checkpoint-step-20.pt"}
+    assert Path("run/checkpoint.pt").read_bytes() == good
     assert saved("vanished")["step"] == 3
 
 
@@ -145,9 +147,7 @@ def test_in_16_bits_no_rank_keeps_whole_matrices_and_gradients_and_scaling_hold(
             loss = next_token_loss(model, (tokens, tokens))
         nbytes = sum(storage.nbytes() for storage in {t.untyped_storage() for t in kept})
         loss.backward()
-        gradients = _parallel.gather_to_rank_0(
-            {name: p.grad for name, p in model.named_parameters()}
-        )
+        gradients = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
         return nbytes / transformer_parameters(shape), loss.item(), gradients
 
     def program():
@@ -176,18 +176,18 @@ def test_with_a_rank_or_torchrun_killed_or_interrupted_it_still_ends_bit_for_bit
     for connection in (each for rank in ranks for each in rank.net_connections()):
         assert connection.laddr.ip in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
     ranks[1].kill()
-    assert "error: another process has stopped" in process.communicate()[1]
+    assert "error: another process has stopped" in finish(process)[1]
     step = saved()["step"]
     assert process.returncode != 0 and step < 130 and not any(r.is_running() for r in ranks)
 
     process = after_step(step, torchrun(*long))
     process.kill()
-    assert "saved step" in process.communicate()[0]  # which waits for the ranks to close its pipes
+    assert "saved step" in finish(process)[0]  # which waits for the ranks to close its pipes
     assert (step := saved()["step"]) < 130
 
     process = after_step(step, torchrun(*long))
     process.send_signal(signal.SIGINT)
-    printed = process.communicate()[0]
+    printed = finish(process)[0]
     assert f"resumed from step {step}," in printed
     assert printed.count(f"saved step {saved()['step']} ") == 1 and saved()["step"] < 130
 
@@ -196,15 +196,15 @@ def test_with_a_rank_or_torchrun_killed_or_interrupted_it_still_ends_bit_for_bit
 
 
 def test_a_batch_that_does_not_divide_is_said_once():
-    printed, errors = (process := torchrun(*flags("--batch-size", 5))).communicate()
+    printed, errors = finish(process := torchrun(*flags("--batch-size", 5)))
     assert process.returncode == 1 and printed == "" and not os.path.exists("run")
     assert errors.count("error: --batch-size 5 does not divide among 2 processes") == 1
 
 
 def test_three_ranks_need_a_batch_of_three():
-    assert parse(flags("--batch-size", 6), ranks=3).batch_size == 6
+    assert settle(parse(flags("--batch-size", 6)), {}, ranks=3).batch_size == 6
     with pytest.raises(ValueError, match="use a multiple of 6"):
-        parse(flags("--accumulate", 2), ranks=3)
+        settle(parse(flags("--accumulate", 2)), {}, ranks=3)
 
 
 def test_more_processes_than_gpus_is_a_clear_error(monkeypatch):

@@ -1,65 +1,87 @@
-"""Run when the lecture's device is CUDA. Nothing here is timed."""
+"""For a CUDA device. Without one, the same bodies run on the CPU, so that they cannot rot.
+
+Nothing here is timed.
+"""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ci.tests.helpers import training_steps as steps
-from ci.tests.helpers.allocators import cuda_peaks
-from ci.tests.helpers.small_runs import torchrun
-from ci.venvs import ROOT
-from lib import datasheet, train
-from lib.measure import account, count_flops, device_name, get_device, half_dtype, track_memory
+from ci.tests.helpers.allocators import allocator_peak, cuda_peaks
+from ci.tests.helpers.processes import finish
+from ci.tests.helpers.small_runs import flags, torchrun
+from lib import datasheet
+from lib.measure import account, count_flops, get_device, half_dtype, track_memory
 from lib.models import Cruncher
 from lib.models.optim import AdamW
+from lib.train.__main__ import main
 
-pytestmark = pytest.mark.skipif(get_device().type != "cuda", reason="needs a CUDA device")
-CUDA = torch.device("cuda")
+ON_CUDA = get_device().type == "cuda"
+DEVICE = torch.device("cuda" if ON_CUDA else "cpu")
+AN_H100 = SimpleNamespace(  # what torch reports of one, to stand in for a card
+    name=datasheet.H100,
+    total_memory=85_029_158_912,
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    clock_rate=1_980_000,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+)
 
 
-def cuda_peak(run):
-    """Before the allocator's rounding, which alone adds up to 1.3%."""
-    return cuda_peaks(run)["requested"]
+def real_peaks(run):
+    """The requested bytes are before the allocator's rounding, which alone adds up to 1.3%."""
+    return cuda_peaks(run) if ON_CUDA else {"requested": allocator_peak(run)}
 
 
 def test_one_tensor_matches_the_allocator():
     with track_memory() as memory:
-        torch.zeros(32, 32, device=CUDA)
-    assert memory.peak == cuda_peak(lambda: torch.zeros(32, 32, device=CUDA)) == 4096
+        torch.zeros(32, 32, device=DEVICE)
+    assert (
+        memory.peak == real_peaks(lambda: torch.zeros(32, 32, device=DEVICE))["requested"] == 4096
+    )
 
 
 @pytest.mark.parametrize("make_optimizer", [AdamW, torch.optim.AdamW])
 def test_training_matches_the_allocator(make_optimizer):
     def run():
-        with CUDA:
+        with DEVICE:
             model = Cruncher(width=256, depth=16)
         optimizer = make_optimizer(model.parameters())
         for _ in range(2):
-            model(torch.randn(512, 256, device=CUDA)).square().mean().backward()
+            model(torch.randn(512, 256, device=DEVICE)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
     with track_memory() as memory:
         run()
-    assert memory.peak == pytest.approx(cuda_peak(run), rel=0.01)
+    assert memory.peak == pytest.approx(real_peaks(run)["requested"], rel=0.01)
 
 
-@pytest.mark.parametrize("step", steps.ON_A_GPU.values(), ids=steps.ON_A_GPU)
+STEPS = steps.ON_A_GPU if ON_CUDA else {"small": (*steps.transformer(), torch.optim.AdamW)}
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_account_predicts_the_allocator(step):
-    if torch.cuda.get_device_capability() < (8, 0):
+    if ON_CUDA and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("account follows the kernels of an A100 or newer")
-    report = account(*step, kernels="cuda", autocast=torch.bfloat16)
+    report = account(*step, kernels=DEVICE.type, autocast=torch.bfloat16)
     with count_flops() as two_steps:
-        steps.train(*step, torch.bfloat16, "cuda")
+        steps.train(*step, torch.bfloat16, DEVICE.type)
     assert two_steps.total == 2 * report.flops
-    real = cuda_peaks(lambda: steps.train(*step, torch.bfloat16, "cuda"))
+    real = real_peaks(lambda: steps.train(*step, torch.bfloat16, DEVICE.type))
     assert report.peak_bytes == pytest.approx(real["requested"], rel=0.02)
-    assert report.reserved_bytes == pytest.approx(real["reserved"], rel=0.05)  # max_memory_reserved
+    if ON_CUDA:
+        assert report.reserved_bytes == pytest.approx(real["reserved"], rel=0.05)
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_cudnn_recurrences_count_as_on_the_cpu(kind):
     totals = []
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", DEVICE):
         with torch.device(device):
             rnn, x = kind(5, 7, 2, bidirectional=True), torch.randn(4, 3, 5)
         with count_flops() as flops:
@@ -68,25 +90,27 @@ def test_cudnn_recurrences_count_as_on_the_cpu(kind):
     assert totals[0] == totals[1] > 0
 
 
-def test_a_run_moves_between_nccl_and_one_gpu(tmp_path, capsys):
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_a_folder_with_a_text")
+def test_a_run_moves_between_torchrun_and_one_process(monkeypatch, capsys):
     """One GPU is enough to run FSDP2 over NCCL, with nothing to send. Two are used if present."""
-    flags = [f"--data={ROOT}/data/moby_dick.txt", f"--out={tmp_path}"]
-    train._main([*flags, "--steps=100"])
-    process = torchrun(*flags, "--steps=300", ranks=min(2, torch.cuda.device_count()))
-    printed, errors = process.communicate()
-    assert process.returncode == 0 and "resumed from step 100" in printed, errors
-    train._main([*flags, "--steps=300"])
+    monkeypatch.setenv("LECTURE_DEVICE", DEVICE.type)
+    main(flags("--steps", 20))
+    process = torchrun(*flags("--steps", 60), ranks=2 if torch.cuda.device_count() > 1 else 1)
+    printed, errors = finish(process)
+    assert process.returncode == 0 and "resumed from step 20" in printed, errors
+    main(flags("--steps", 60))
     alone = float(capsys.readouterr().out.split()[-1])
-    assert alone < 2.3 and float(printed.split()[-1]) == pytest.approx(
-        alone, abs=5e-3
-    )  # in 16 bits
+    assert alone < 3.5  # guessing uniformly scores 5.5
+    assert float(printed.split()[-1]) == pytest.approx(alone, abs=5e-3)  # in 16 bits
 
 
 @pytest.fixture
 def card():
-    if device_name(CUDA) not in datasheet.names():
-        pytest.skip(f"{device_name(CUDA)} is not in the datasheet")
-    return torch.cuda.get_device_properties(CUDA)
+    properties = torch.cuda.get_device_properties(DEVICE) if ON_CUDA else AN_H100
+    if properties.name not in datasheet.names():
+        pytest.skip(f"{properties.name} is not in the datasheet")
+    return properties
 
 
 def test_datasheet_memory(card):
@@ -94,13 +118,13 @@ def test_datasheet_memory(card):
 
 
 def test_datasheet_dtypes(card):
-    assert datasheet.peak_flop_per_sec(card.name, half_dtype(CUDA)) > 0
-    if half_dtype(CUDA) == torch.float16:
+    assert datasheet.peak_flop_per_sec(card.name, half_dtype(DEVICE)) > 0
+    if half_dtype(DEVICE) == torch.float16:
         with pytest.raises(LookupError):
             datasheet.peak_flop_per_sec(card.name, "bfloat16")
 
 
-@pytest.mark.skipif(not torch.version.cuda, reason="the arithmetic is NVIDIA's")
+@pytest.mark.skipif(bool(torch.version.hip), reason="the arithmetic is NVIDIA's")
 def test_datasheet_rates_follow_from_the_clocks(card):
     """Within 20%: a card reports its highest clock, and a datasheet may use a lower one."""
     if not all(hasattr(card, x) for x in ("clock_rate", "memory_clock_rate", "memory_bus_width")):

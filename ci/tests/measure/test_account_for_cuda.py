@@ -20,8 +20,8 @@ BF16 = torch.bfloat16
 def test_the_published_gpt2_peak():
     report = account(*steps.PUBLISHED, kernels="cuda", autocast=BF16)
     assert report.parameters == 124_373_760
-    assert report.peak_bytes == pytest.approx(steps.PUBLISHED_PEAK_BYTES, rel=0.05)
-    assert max(report.timeline["activations"]) == pytest.approx(17.673 * 2**30, rel=0.05)
+    assert report.peak_bytes == pytest.approx(steps.PUBLISHED_PEAK_BYTES, rel=0.0011)
+    assert max(report.timeline["activations"]) == pytest.approx(17.673 * 2**30, rel=0.001)
     assert "estimate" in str(report)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ci.tests.helpers import training_steps as steps
-from ci.tests.helpers.processes import python
+from ci.tests.helpers.processes import DEADLINE_SECONDS, python
 from lib.measure import TraceError, account, count_flops
+from lib.predict.plan import plan
 from lib.train.data import get_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|weight_norm).*")
@@ -103,6 +105,50 @@ def test_a_shuffled_dataset_of_millions():
     assert shuffled.peak_bytes == account(layers, rows, squares).peak_bytes
 
 
+def test_a_batch_sliced_from_a_numpy_array_counts_without_the_rest():
+    data = np.zeros((10**5, 200), np.float32)
+    for make_batch in (lambda: torch.from_numpy(data)[:8], lambda: torch.as_tensor(data[:8])):
+        assert (
+            account(layers, make_batch, squares).at_peak == account(layers, rows, squares).at_peak
+        )
+
+
+def test_every_report_and_count_names_the_operators_that_it_could_not_count():
+    def loss_fn(model, x):
+        return torch.fft.rfft(model(x)).abs().sum()
+
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(2):
+            report = account(layers, rows, loss_fn)
+            for text in (str(report), report._repr_html_(), str(plan(report, steps=1))):
+                assert "no FLOP formula for aten::_fft" in text
+            with count_flops() as flops:
+                loss_fn(layers(), rows())
+    assert [each.filename for each in caught] == [__file__] * 2
+    assert flops.uncounted == ("aten::_fft_r2c",)
+
+
+WITHOUT_A_PRIVATE_NAME = """
+import torch, torch._dynamo
+del {}
+import lib.exercises, lib.show.calculator, lib.show.plots
+from lib.measure import account, count_flops
+with count_flops():
+    torch.ones(1)
+step = lambda: torch.nn.Linear(2, 2), lambda: torch.ones(2), lambda m, x: m(x).sum()
+account(*step, kernels="cuda")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["torch.library._scoped_library", "torch.autograd._get_sequence_nr"]
+)
+def test_a_name_that_torch_has_dropped_stops_only_tracing(name):
+    last = python("-c", WITHOUT_A_PRIVATE_NAME.format(name)).stderr.splitlines()[-1]
+    assert f"TraceError: lib cannot trace on torch {torch.__version__}" in last
+
+
 def test_from_pretrained(tmp_path):
     import transformers
 
@@ -151,15 +197,15 @@ def test_overlapping_blocks_in_two_threads_leave_torch_as_it_was():
     def other_thread():
         with count_flops():
             entered.set()
-            first_has_left.wait()
+            assert first_has_left.wait(DEADLINE_SECONDS)
             seen.append(settings())
 
     entered, first_has_left, seen = threading.Event(), threading.Event(), []
     with count_flops():
         (thread := threading.Thread(target=other_thread)).start()
-        entered.wait()
+        assert entered.wait(DEADLINE_SECONDS)
     first_has_left.set()
-    thread.join()
+    thread.join(DEADLINE_SECONDS)
     assert seen == [(False, "force_eager")] and settings() == (True, "default")
 
 

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ci.tests.helpers.training_steps import hugging_face
+from lib._config import FAMILIES
 from lib.datasheet import Card
 from lib.measure import account
 from lib.models.transformer import Transformer, next_token_loss
@@ -42,7 +44,7 @@ def test_flops_and_activations_match_a_trace(recipe):
 def test_each_recipe_optimizer_and_stage_has_its_known_bytes():
     N = 6_738_415_616
     sizes = [state_bytes(estimate("llama-2-7b", recipe=each, cards=1)) / N for each in RECIPES]
-    assert sizes == [16, 16, 12, 16, 18, 20]
+    assert sizes == [16, 16, 8, 12, 16, 18, 20]
     sizes = [state_bytes(estimate("llama-2-7b", optimizer=o, cards=1)) / N for o in OPTIMIZERS]
     assert sizes == [8, 12, 12, 12, 16, 16]
     gb = [7.5 * state_bytes(estimate("llama-2-7b", cards=64, stage=s)) / N for s in range(4)]
@@ -84,6 +86,7 @@ class MasterWeights(torch.optim.AdamW):
 OPTIMIZER_FOR = {
     "float32": partial(torch.optim.AdamW, fused=True),
     "autocast": partial(torch.optim.AdamW, fused=True),
+    "16-bit, optimizer state too": partial(torch.optim.AdamW, fused=True),
     "16-bit, no master weights": partial(MasterWeights, copies=2),
     "16-bit with master weights": partial(MasterWeights, copies=3),
 }
@@ -141,3 +144,40 @@ def test_a_card_without_flash_attention_stores_the_scores_of_shared_heads():
     assert needed("smollm2-135m", "Tesla T4") > needed("smollm2-135m", "NVIDIA L4") + scores
     assert needed("llama-2-7b", "Tesla T4") == needed("llama-2-7b", "NVIDIA L4")
     assert "ZeRO-3" in repr(estimate())
+
+
+def test_ddp_keeps_a_second_copy_of_the_gradients():
+    one, eight = (estimate("llama-3-8b", cards=cards, stage=0).ledger for cards in (1, 8))
+    assert sum(eight.values()) == sum(one.values()) + one["gradients"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize(
+    ("vocab", "recipe", "checkpointed"),
+    [
+        (262_144, "16-bit, optimizer state too", True),
+        (2000, "16-bit, optimizer state too", False),
+        (2000, "autocast", False),
+    ],
+)
+def test_a_config_is_estimated_as_transformers_runs_it(
+    tmp_path, model_type, vocab, recipe, checkpointed
+):
+    """With the sizes of Gemma 3 270M's blocks."""
+    sizes = dict(num_hidden_layers=2, hidden_size=640, intermediate_size=2048, vocab_size=vocab)
+    sizes |= dict(num_attention_heads=4, num_key_value_heads=1, head_dim=256, pad_token_id=0)
+    sizes |= dict(sliding_window=512) if model_type in ("mistral", "gemma3_text") else {}
+    dtype = torch.float32 if recipe == "autocast" else torch.bfloat16
+    build, make_batch, _ = hugging_face(model_type, 2, 2048, dtype, **sizes)
+
+    def make_model():
+        (model := build()).config.save_pretrained(tmp_path)
+        return (checkpointed and model.activation_checkpointing_enable()) or model
+
+    autocast = torch.bfloat16 if recipe == "autocast" else None
+    step = make_model, make_batch, lambda model, batch: model(batch[0], labels=batch[0])
+    report = account(*step, OPTIMIZER_FOR[recipe], "cuda", autocast, accumulate=2)
+    job = dict(cards=1, batch=2, context=2048, recipe=recipe, checkpointed=checkpointed)
+    ledger = estimate(Shape.from_config(tmp_path), **job).ledger
+    assert sum(ledger.values()) == pytest.approx(report.peak_bytes, rel=0.1)

@@ -18,8 +18,9 @@ def linear(rows=4096, **options):
 
 
 def test_the_opening_question():
-    report = replace(linear(autocast=torch.bfloat16), flops=6 * 70 * 10**9)
-    assert "143.9 days on 1,024 × NVIDIA H100" in str(plan(report, steps=15e12, cards=1024))
+    report = linear(autocast=torch.bfloat16)
+    steps = 6.3e24 / report.flops
+    assert "143.9 days on 1,024 × NVIDIA H100" in str(plan(report, steps=steps, cards=1024))
     with pytest.raises(LookupError, match="no hardware for bfloat16"):
         plan(report, steps=1, card=T4)
     with pytest.raises(ValueError, match="positive"):
@@ -28,7 +29,7 @@ def test_the_opening_question():
 
 def test_the_peak_is_that_of_the_traces_dtype_unless_one_is_given():
     def days(report, **options):
-        return plan(report, steps=1e6, **options).days
+        return plan(report, steps=1e6, mfu=0.1, **options).days
 
     full, half = linear(), linear(autocast=torch.float16)
     assert days(full) / days(half) == pytest.approx(989.5 / 67)
@@ -66,4 +67,27 @@ def test_a_trace_that_needs_flash_attention_is_refused_for_a_card_without_it():
     without = trace(2, flash_attention=False)
     assert without.peak_bytes > with_flash.peak_bytes + 2 * 4 * 2048**2 * 4
     assert plan(without, steps=1, card=T4).fits and plan(trace(4), steps=1, card=T4).fits
-    assert "of its float16 peak" in str(plan(without, steps=1, card=T4))  # the scores are float32
+    assert "of its float32 and float16 peaks" in str(plan(without, steps=1, card=T4))
+
+
+def test_each_dtype_has_its_own_peak_and_no_time_is_under_the_floor():
+    def loss_fn(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            in_16_bits = model(x).sum()
+        return model(x).sum() + in_16_bits + (x[:1].double() @ x[:1].double().T).sum()
+
+    step = lambda: nn.Linear(8192, 8192, bias=False), lambda: torch.ones(4096, 8192), loss_fn
+    report = account(*step, torch.optim.SGD)
+    for dtype, float32 in {None: 67e12, "tf32": 494.5e12}.items():
+        at_the_peaks = report.flops / 2 * (1 / 989.5e12 + 1 / float32)
+        modest, hopeful = (plan(report, steps=86_400, mfu=mfu, dtype=dtype) for mfu in (0.1, 1))
+        assert modest.days == pytest.approx(10 * at_the_peaks, rel=1e-4)
+        assert hopeful.days == pytest.approx(hopeful.floor_seconds) and hopeful.days > at_the_peaks
+        assert f"at most {at_the_peaks / hopeful.days:.0%}, and 100% is out" in str(hopeful)
+
+
+def test_several_cards_each_hold_ddps_buckets():
+    report, weights_gb = linear(rows=1), 4 * 8192**2 / 1e9
+    card = Card("mine", 80, 1000, 10, total_gib=(1 + 2.5 * weights_gb) * 1e9 / 2**30)
+    verdicts = [plan(report, steps=1, card=card, cards=cards).verdict for cards in (1, 2)]
+    assert verdicts == ["fits", "does not fit"]

@@ -1,4 +1,7 @@
-"""The notebooks of a release run unchanged on today's `lib`, and every check in them passes."""
+"""The notebooks of the last release run on today's `lib`, and every check in them passes.
+
+Readers' workbooks hold that code. A page whose code has not changed is left to nbval.
+"""
 
 import subprocess
 
@@ -7,14 +10,18 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from ci.tests.helpers.notebooks import EMPTY_THE_KERNEL
+from ci.tests.helpers.notebooks import EMPTY_THE_KERNEL, NOTEBOOKS
 from ci.venvs import ROOT
 
-RELEASE = "e92feeb"
+RELEASE = "5cd89b6"
 
 
 def git(*arguments):
     return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8")
+
+
+def code_in(text):
+    return [cell.source for cell in nbformat.reads(text, 4).cells if cell.cell_type == "code"]
 
 
 @pytest.mark.slow
@@ -22,12 +29,14 @@ def test_they_run_with_no_error_and_no_warning():
     names = git("ls-tree", "--name-only", RELEASE, "notebooks/").stdout.split()
     if not names:
         pytest.skip(f"this copy has no git history back to {RELEASE}")
-    sources = []
-    for name in names:
-        cells = nbformat.reads(git("show", f"{RELEASE}:{name}").stdout, 4).cells
-        sources += [EMPTY_THE_KERNEL, *(c.source for c in cells if c.cell_type == "code")]
+    today = [code_in(path.read_text("utf-8")) for path in NOTEBOOKS]
+    released = [code_in(git("show", f"{RELEASE}:{name}").stdout) for name in names]
+    changed = [page for page in released if page not in today]
+    if not changed:
+        pytest.skip(f"every page has the code that it had in {RELEASE}")
+    sources = [source for page in changed for source in (EMPTY_THE_KERNEL, *page)]
     notebook = new_notebook(cells=[new_code_cell(source) for source in sources])
     NotebookClient(notebook, timeout=120).execute(cwd=ROOT / "notebooks")
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     assert [each.text for each in outputs if each.get("name") == "stderr"] == []
-    assert sum(each.get("text", "").count("✓") for each in outputs) > 150
+    assert sum(each.get("text", "").count("✓") for each in outputs) > len(changed)

@@ -102,3 +102,13 @@ def test_a_prediction_of_the_wrong_type_is_told_what_to_write(predicted, measure
 def test_a_wrong_list_is_shown_beside_the_right_one():
     with pytest.raises(AssertionError, match=r"predicted \[3, 2, 1\], measured \[1, 2, 3\]"):
         check_same("claim", [3, 2, 1], torch.tensor([1.0, 2.0, 3.0]))
+
+
+@pytest.mark.parametrize(
+    ("ours", "reference"), [([1 + 2j], [1 - 5j]), ([1.0], [1 + 1j]), ([2**53 + 1], [2**53])]
+)
+@pytest.mark.parametrize("form", [list, torch.tensor])
+def test_no_part_of_a_value_is_dropped_before_it_is_compared(ours, reference, form):
+    check_same("itself", form(reference), torch.tensor(reference), tolerance=0)
+    with pytest.raises(AssertionError, match="✗"):
+        check_same("another", form(ours), torch.tensor(reference), tolerance=0)

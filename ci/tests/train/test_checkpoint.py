@@ -74,6 +74,17 @@ def test_a_scaler_keeps_its_scale_and_may_move_to_a_device_without_one(path):
     assert_refused(path, "no state for schedule", extras={"schedule": None})
 
 
+def test_a_saved_schedule_or_generator_is_left_out_only_on_purpose(path):
+    model, optimizer = start()
+    saved = dict(
+        generators={"data": torch.Generator()}, extras={"lr": schedules.StepLR(optimizer, 2)}
+    )
+    checkpoint.save(path, model, optimizer, 1, **saved)
+    assert_refused(path, "also holds lr", generators=saved["generators"])
+    assert_refused(path, "also holds data", extras=saved["extras"])
+    assert checkpoint.load(path, *start(), generators={"data": None}, extras={"lr": None}) == 1
+
+
 def test_a_truncated_file(path):
     path.write_bytes(path.read_bytes()[:-100])
     assert_refused(path, "truncated")

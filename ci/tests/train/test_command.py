@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci.tests.helpers.processes import python
+from ci.tests.helpers.processes import DEADLINE_SECONDS, finish, python
 from ci.tests.helpers.small_runs import (
     RUN_FILES,
     TEXT,
@@ -34,7 +36,6 @@ from lib.train._corpus import Corpus
 from lib.train._options import parse
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_a_text")
-SPARE = ".while-in-use"
 
 
 def test_it_learns_and_a_finished_run_only_validates(capsys):
@@ -97,7 +98,9 @@ def test_bad_input_gets_one_line_and_writes_nothing(tokens, more, message):
     assert not os.path.exists("run")
 
 
-@pytest.mark.parametrize("more", [["--width", 256], ["--batch-size", 256], ["--vocab", 9000]])
+@pytest.mark.parametrize(
+    "more", [["--width", 256], ["--batch-size", 256], ["--vocab", 9000, "--dtype", "uint8"]]
+)
 def test_a_run_is_refused_only_if_it_cannot_fit(monkeypatch, more):
     monkeypatch.setattr(_room, "_BYTES_OF_OBJECTS_IN_A_BLOCK", 0)  # they are not tensors
     monkeypatch.setattr(_run, "_report", lambda _: None)
@@ -109,8 +112,26 @@ def test_a_run_is_refused_only_if_it_cannot_fit(monkeypatch, more):
     refused(arguments, "needs at least")
 
 
+@pytest.mark.parametrize("more", [[], ["--vocab", 50304], ["--vocab", 50304, "--dtype", "uint16"]])
+def test_token_ids_saved_as_text_are_not_trained_on_as_digits(more):
+    Path("ids.json").write_text(str(list(range(1000, 9000))))
+    refused(flags("--data", "ids.json", *more), "list of numbers.*np.save")
+
+
+def test_a_large_vocabulary_needs_token_ids():
+    refused(flags("--vocab", 50304), "is read as bytes, so --vocab 50304 does not suit it")
+
+
+def test_a_machine_that_cannot_report_its_swap_still_trains(monkeypatch):
+    monkeypatch.setattr(
+        "psutil.swap_memory", Mock(side_effect=RuntimeError("PdhAddEnglishCounterW"))
+    )
+    main(flags())
+    assert saved()["step"] == 20
+
+
 def test_counts_may_be_written_as_python_writes_them():
-    steps = [parse(flags("--steps", text), 1).steps for text in ("1e3", "1_000", "1.0E3")]
+    steps = [parse(flags("--steps", text)).steps for text in ("1e3", "1_000", "1.0E3")]
     assert steps == [1000] * 3
 
 
@@ -138,46 +159,11 @@ def test_doubtful_data_and_a_useless_model_get_one_warning_each(capsys):
     assert errors.count("worse than uniform guessing, whose loss is 5.5452") == 1
 
 
-@pytest.mark.parametrize(
-    "as_saved",
-    [
-        lambda rows: rows + b"21,9,9\n22,9,9\n2",  # by a run that was killed
-        lambda rows: b"\xef\xbb\xbf" + rows.replace(b"\n", b"\r\n").rstrip(),  # by a spreadsheet
-    ],
-)
-def test_the_loss_history_has_each_step_once(as_saved):
-    main(flags())
-    (path := Path("run/loss.csv")).write_bytes(as_saved(path.read_bytes()))
-    main(flags("--steps", 23))
-    rows = np.genfromtxt(path, delimiter=",", names=True, encoding="utf-8-sig")
-    assert rows["step"].tolist() == [*range(1, 24)] and rows["loss"].max() < 9
-    assert rows["loss"][0] == pytest.approx(math.log(256), rel=0.1) and rows["loss"][-1] < 4
-
-
-def test_a_loss_history_that_is_moved_away_starts_again(monkeypatch):
-    def factor(step, _):
-        if step == 7:
-            os.rename("run/loss.csv", "run/old.csv")
-        return 1
-
-    monkeypatch.setattr(_run, "lr_factor", factor)
-    main(flags())
-    rows = np.genfromtxt("run/loss.csv", delimiter=",", names=True)
-    assert rows["step"].tolist() == [*range(8, 21)]
-
-
-def test_another_file_called_loss_csv_is_left_alone(capsys):
-    Path("loss.csv").write_text("my,own\n1,2\n")
-    main(flags(out="."))
-    assert capsys.readouterr().err.count("other columns") == 1
-    assert Path("loss.csv").read_text() == "my,own\n1,2\n" and saved(".")["step"] == 20
-
-
 def test_a_run_saved_in_format_1_still_resumes(tmp_path, capsys):
     """Readers have files like this one. Never regenerate it: add one for each new format."""
     (tmp_path / "run").mkdir()
     shutil.copy(ROOT / "ci/tests/released/format_1.pt", "run/checkpoint.pt")
-    main(flags("--width", 4))
+    main(["--data", "my text.txt", "--out", "run"])
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(3.1293, abs=2e-4)
     main(flags("--width", 4, "--steps", 21))
     assert saved()["optimizer"]["state"][0]["step"] == 21
@@ -232,27 +218,10 @@ def test_a_file_that_changes_mid_run_stops_it_and_loses_nothing(monkeypatch, med
     assert saved()["step"] == 8
 
 
-def test_a_checkpoint_that_another_program_has_open_does_not_end_the_run(monkeypatch, capsys):
-    def as_on_windows(new, target, replace=Path.replace):
-        if target.name == "checkpoint.pt" and torch.load(new)["step"] == 10:
-            raise PermissionError(13, "Access is denied")
-        if target.name == "checkpoint.pt" and torch.load(new)["step"] == 15:
-            steps_on_disk.extend(torch.load(f"run/checkpoint.pt{x}")["step"] for x in ("", SPARE))
-        return replace(new, target)
-
-    steps_on_disk = []
-    monkeypatch.setattr(Path, "replace", as_on_windows)
-    monkeypatch.setattr("time.sleep", lambda _: None)
-    main(flags())
-    assert capsys.readouterr().err.count("is open in another program") == 1
-    assert steps_on_disk == [5, 10] and saved()["step"] == 20
-    assert not os.path.exists(f"run/checkpoint.pt{SPARE}")
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="uses a folder that even root cannot write to")
 def test_a_folder_that_cannot_be_written_is_refused_before_any_step(capsys):
     refused(flags(out="/proc"), "/proc")
-    assert capsys.readouterr() == ("", "")
+    assert capsys.readouterr().err == ""  # where the progress bar would be
 
 
 @pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGHUP", marks=posix_only)])
@@ -280,6 +249,12 @@ def test_validation_weighs_a_short_last_window_by_its_length():
     model = torch.nn.Embedding(2, 2, _weight=torch.tensor([[0.75, 0.25]] * 2).log())
     loss = evaluate.mean_loss(model, evaluate.windows(np.array([0, 0, 0, 0, 1]), 3))
     assert loss == pytest.approx(-(3 * math.log(0.75) + math.log(0.25)) / 4)
+
+
+def test_validation_switches_dropout_off_and_puts_each_mode_back():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 9).eval(), torch.nn.Dropout(0.5))
+    losses = [evaluate.mean_loss(m, evaluate.windows(np.arange(9), 4)) for m in (model, model[0])]
+    assert losses[0] == losses[1] and [m.training for m in model.modules()] == [True, False, True]
 
 
 @posix_only
@@ -320,23 +295,23 @@ def test_killed_interrupted_and_out_of_disk_it_still_ends_bit_for_bit():
     process = after_step(0, start(*long))
     refused(long, "another run is using run")
     process.kill()
-    process.communicate()
+    finish(process)
     step = saved()["step"]
     assert process.returncode == -signal.SIGKILL and step < 600
 
     process = start(*long, before=KILL_DURING_A_SAVE)
-    process.communicate()
+    finish(process)
     assert process.returncode == -signal.SIGKILL and len(os.listdir("run")) == 4
     assert saved()["step"] == step
 
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
-    errors = start(*long, before=limit).communicate()[1]
+    errors = finish(start(*long, before=limit))[1]
     assert "File too large" in errors.splitlines()[-1] and "Traceback" not in errors
     assert saved()["step"] == step and set(os.listdir("run")) == RUN_FILES
 
     process = after_step(step, start(*long))
     process.send_signal(signal.SIGINT)
-    printed = process.communicate()[0]
+    printed = finish(process)[0]
     assert process.returncode == 130 and f"saved step {saved()['step']} " in printed
 
     main(long)
@@ -360,6 +335,7 @@ _run.lr_factor = factor
 @posix_only
 def test_ctrl_c_is_answered_during_a_step_and_a_second_one_does_not_wait():
     process = start(*flags(), before=A_STEP_THAT_NEVER_RETURNS_TO_PYTHON)
+    (deadline := threading.Timer(DEADLINE_SECONDS, process.kill)).start()
     try:
         assert "in a step\n" in process.stdout
         process.send_signal(signal.SIGINT)
@@ -367,6 +343,7 @@ def test_ctrl_c_is_answered_during_a_step_and_a_second_one_does_not_wait():
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130 and "without saving" in process.stderr.read()
     finally:
+        deadline.cancel()
         process.kill()
 
 

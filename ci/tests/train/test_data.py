@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 
 import numpy as np
 import pytest
@@ -39,6 +40,8 @@ pytestmark = pytest.mark.filterwarnings("error")
         ("dna.bin", bytes(range(4)) * 50, "uint8", [0, 1, 2, 3] * 50),
         ("gpt2.bin", MANY.astype("<u2").tobytes(), "uint16", MANY.tolist()),
         ("notes.md", TEXT * 20 + b"\0", None, [*TEXT * 20, 0]),
+        ("sums.txt", b"1+2=3\n" * 9, None, list(b"1+2=3\n" * 9)),
+        ("ids.txt", b"12 " * 9, "uint8", list(b"12 " * 9)),
         ("raw.bin", RAW16, "uint16", TOKENS),
         ("raw.npy", RAW32, np.uint32, TOKENS),
         ("llmc.bin", llmc(20240520, 1, 4, RAW16), None, TOKENS),
@@ -60,7 +63,17 @@ def test_files_are_mapped_read_only(tmp_path, name, content, dtype, expected):
     ("name", "content", "dtype", "message"),
     [
         ("a.txt", b"", None, "empty"),
-        ("a.tokens", RAW16, None, "does not look like text: give a dtype"),
+        ("a.tokens", RAW16, None, "not UTF-8 text. .* give the dtype"),
+        ("a.dat", (MANY | 0x101).astype("<u2").tobytes(), None, "is not UTF-8"),
+        ("a.txt", gzip.compress(TEXT, mtime=0), None, "compressed"),
+        ("a.bin", MANY.astype("<u4").tobytes(), "uint16", "wider dtype than uint16"),
+        ("a.bin", (5 * MANY).astype("<u4").tobytes(), "int16", "wider dtype"),
+        ("a.bin", MANY.astype("<i8").tobytes(), "uint32", "wider dtype"),
+        ("a.bin", MANY.astype("<u4").tobytes(), "uint8", "wider dtype"),
+        ("a.txt", written_by(lambda ids, file: np.savetxt(file, ids, "%d"), MANY), None, "digits"),
+        ("a.txt", written_by(lambda ids, file: np.savetxt(file, ids), MANY), None, "digits"),
+        ("a.json", json.dumps({"input_ids": MANY.tolist() * 9}).encode(), "uint16", "digits"),
+        ("a.csv", ("\ufeffid\r\n" + "\r\n".join(map(str, MANY))).encode(), None, "digits"),
         ("a.txt.gz", TEXT, None, "compressed"),
         ("a.bin", gzip.compress(RAW16, mtime=0), "uint8", "compressed"),
         ("a.bin.gz", RAW16, "uint16", "compressed"),
@@ -89,24 +102,11 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, dtype, mess
         open_tokens(tmp_path / name, dtype)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "dtype", "message"),
-    [
-        ("a.txt", "Call me Ishmael".encode("utf-16"), None, "is not UTF-8"),
-        ("a.txt", "Call me Ishmael".encode("utf-16-le"), None, "is not UTF-8"),
-        ("a.txt", gzip.compress(TEXT, mtime=0), None, "is not UTF-8"),
-        ("a.dat", (MANY | 0x101).astype("<u2").tobytes(), None, "is not UTF-8"),
-        ("a.bin", MANY.astype("<u4").tobytes(), "uint16", "wider dtype than uint16"),
-        ("a.bin", (5 * MANY).astype("<u4").tobytes(), "int16", "wider dtype"),
-        ("a.bin", MANY.astype("<i8").tobytes(), "uint32", "wider dtype"),
-        ("a.bin", MANY.astype("<u4").tobytes(), "uint8", "wider dtype"),
-    ],
-    ids=lambda value: "" if isinstance(value, bytes) else None,
-)
-def test_a_likely_misreading_gets_a_warning(tmp_path, name, content, dtype, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.warns(UserWarning, match=f"{name} .*{message}") as caught:
-        assert open_tokens(tmp_path / name, dtype).nbytes == len(content)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_text_in_another_encoding_is_read_as_it_was_saved_with_a_warning(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(content := "Call me Ishmaël".encode(encoding))
+    with pytest.warns(UserWarning, match="a.txt is not UTF-8") as caught:
+        assert bytes(open_tokens(tmp_path / "a.txt")) == content
     assert [each.filename for each in caught] == [__file__]
 
 

@@ -3,78 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributions import Distribution
 
+from lib._report import Report
 from lib.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, PARAMETERS
 from lib.measure._flops import NO_FAST_PATH
-from lib.measure._interrupts import safe_interrupts
 from lib.measure._tracer.building import large_tensors_on_meta
 from lib.measure._tracer.cuda_kernels import Routing, cuda_kernels
 from lib.measure._tracer.errors import explaining_errors, loss_in, require_traceable
 from lib.measure._tracer.fake_mode import FakeMode
 from lib.measure._tracer.fakes import fake_batch, fake_weights
 from lib.measure._tracer.recorder import Recorder
-from lib.measure._tracer.report import Report
 from lib.measure._tracer.scratch import run_with_scratch
 from lib.measure._watch import SharedSetting, watch
 
 
-def account(
-    make_model: Callable[[], nn.Module],
-    make_batch: Callable[[], Any],
-    loss_fn: Callable[[Any, Any], Any],
-    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
-    kernels: Literal["cpu", "cuda"] = "cpu",
-    autocast: torch.dtype | None = None,
-    *,
-    accumulate: int = 1,
-    flash_attention: bool = True,
-) -> Report:
-    """The parameters, FLOPs and peak memory of a training step, which is traced and never run.
-
-    Args:
-        make_model: Returns the model. Its large tensors are not allocated.
-        make_batch: Returns one batch, in any form. It is counted as activations.
-        loss_fn: Takes the model and the batch, and returns the loss. It may return a tuple that
-            starts with the loss, or an object with a `.loss`: that lives until backward ends.
-        make_optimizer: Takes the model's parameters, and returns a new optimizer.
-        kernels: Whose kernels to follow. "cuda" follows an A100 or newer, and needs no GPU.
-        autocast: The 16-bit dtype for mixed precision, or None.
-        accumulate: The micro-batches in a step, each like `make_batch`'s. FLOPs cover them all.
-        flash_attention: With "cuda", whether the card has it. A T4, a V100 and Windows do not.
-
-    The model's buffers are counted with the bytes of its parameters.
-
-    >>> report = account(
-    ...     lambda: nn.Linear(100_000, 100_000, bias=False),
-    ...     lambda: torch.randn(8, 100_000),
-    ...     lambda model, batch: model(batch).sum(),
-    ... )
-    >>> report.parameters, report.at_peak["optimizer state"] // 10**9
-    (10000000000, 80)
-    """
-    if kernels not in ("cpu", "cuda"):
-        raise ValueError(f'kernels must be "cpu" or "cuda", not {kernels!r}')
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise ValueError(
-            f"autocast must be None, torch.bfloat16 or torch.float16, not {autocast!r}"
-        )
-    if not (isinstance(accumulate, int) and accumulate >= 1):
-        raise ValueError(f"accumulate must be a positive whole number, not {accumulate!r}")
-    for make in (make_model, make_batch, make_optimizer):
-        if isinstance(make, nn.Module) or not callable(make):
-            raise TypeError(f"Pass a function or lambda that makes the {type(make).__name__}")
-
-    with safe_interrupts():  # until the trace's tensors have been freed, which runs callbacks
-        step = make_model, make_batch, loss_fn, make_optimizer
-        return _trace(*step, kernels, autocast, accumulate, flash_attention)
-
-
-def _trace(
+def trace(
     make_model: Callable[[], nn.Module],
     make_batch: Callable[[], Any],
     loss_fn: Callable[[Any, Any], Any],

@@ -60,7 +60,9 @@ class _LargeTensorsOnMeta(TorchDispatchMode):
         kwargs = kwargs or {}
         inputs = _tensors((args, kwargs))
         result = self._run(func, args, kwargs, inputs)
-        old = [] if func is torch.ops.aten.lift_fresh.default else _storages(inputs)
+        # torch.tensor([...]) announces its storage. So does from_numpy, whose storage is borrowed.
+        announced = func is torch.ops.aten.lift_fresh.default
+        old = [each for each in _storages(inputs) if not (announced and each.resizable())]
         self.storages.update(each for each in _storages(_tensors(result)) if each not in old)
         return result
 

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 
+from lib.measure._errors import TraceError, naming_the_version
+
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_VALUES = ("meta tensor", "meta device", "tensor subclasses", "data-dependent", "unallocated")
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")
 _TORCH, _INSTRUMENTS = Path(torch.__file__).parent, Path(__file__).parents[1]
-
-
-class TraceError(RuntimeError):
-    """`account` cannot trace this code. The message says why, and what to change."""
 
 
 def require_traceable(model: object) -> None:
@@ -63,7 +61,8 @@ def explaining_errors() -> Iterator[None]:
 
     fake_tensor.log.addFilter(hide)  # it logs a long traceback of every error
     try:
-        yield
+        with naming_the_version():
+            yield
     except (
         RuntimeError,
         TypeError,

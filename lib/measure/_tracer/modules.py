@@ -10,7 +10,11 @@ from torch import nn
 
 
 class ModuleNames:
-    """Autograd numbers its nodes in order, so we note the number at each change of module."""
+    """Autograd numbers its nodes in order, so we note the number at each change of module.
+
+    torch's ModuleTracker would not serve: its hooks on tensors keep them alive, which moves the
+    peak, and they break `autograd.grad` on a leaf.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._stack = model, [""]

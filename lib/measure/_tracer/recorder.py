@@ -6,15 +6,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from lib._report import Report, TracedOperator, TracedTensor
 from lib.kinds import GRADIENTS, KINDS, OPTIMIZER_STATE, PARAMETERS
-from lib.measure._flops import warn_of_uncounted
+from lib.measure._allocator import reserved_bytes
 from lib.measure._memory import Memory, record_allocations
 from lib.measure._operators import operator_flops
 from lib.measure._record import Operator, Record
-from lib.measure._tracer.allocator import reserved_bytes
 from lib.measure._tracer.bytes_moved import bytes_moved
 from lib.measure._tracer.modules import ModuleNames
-from lib.measure._tracer.report import Report, TracedOperator, TracedTensor
 
 
 class Recorder:
@@ -59,7 +58,6 @@ class Recorder:
             self.record.describe(tensor, module, kind)
 
     def report(self, kernels: str, needs_flash_attention: bool) -> Report:
-        warn_of_uncounted(self.record.operators, stacklevel=4)
         memory, requests = Memory(self.record), tuple(self.record.requests())
         tensors = [
             TracedTensor(each.module, each.shape, each.dtype, each.kind, nbytes, each.operator)
@@ -78,6 +76,7 @@ class Recorder:
             requests=requests,
             reserved_bytes=reserved_bytes(requests) if kernels == "cuda" else None,
             needs_flash_attention=needs_flash_attention,
+            uncounted=self.record.uncounted,
         )
 
 

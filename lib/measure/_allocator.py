@@ -53,9 +53,9 @@ def reserved_bytes(requests: Iterable[tuple[int, int]]) -> int:
     in_use: dict[int, tuple[_Pool, tuple[int, int]]] = {}
     reserved = next_address = 0
     for tensor, nbytes in requests:
-        old = in_use.pop(tensor, None)
+        old = in_use.pop(tensor := int(tensor), None)
         if nbytes:
-            size = _round_up(nbytes, 512)
+            size = _round_up(int(nbytes), 512)
             pool = small if size <= _MIB else large
             while (block := pool.take(size)) is None:
                 segment = _segment_for(size)

@@ -1,15 +1,16 @@
-"""What `account` returns, and how it prints."""
+"""What `account` returns and `plan` reads, and how it prints."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
 from html import escape
-from typing import NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, NamedTuple
 
 from lib._units import si
 from lib.kinds import ACTIVATIONS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
+
+if TYPE_CHECKING:
+    import torch
 
 _LARGEST = 5  # the groups of tensors that a report prints
 
@@ -23,7 +24,7 @@ class TracedTensor(NamedTuple):
 
     module: str  # a name from named_modules(). It is "" for the model itself, and for the loss
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: "torch.dtype"
     kind: str
     nbytes: int
     operator: str  # the one that made it
@@ -41,7 +42,7 @@ class TracedOperator(NamedTuple):
     module: str  # as in TracedTensor. Backward work belongs to the module of its forward work
     flops: int
     bytes_moved: int  # each input read once, and each output written once
-    dtype: torch.dtype | None  # of its matmuls
+    dtype: "torch.dtype | None"  # of its matmuls
     phase: str  # "forward", "backward" or "update"
     calls: int = 1
 
@@ -62,11 +63,18 @@ class Report:
     timeline: dict[str, list[int]]  # as in Memory: over two steps, of which the second is typical
     phases: list[tuple[str, int]]
     kernels: str
-    tensors: tuple[TracedTensor, ...] = ()  # alive at the peak, the largest first
-    operators: tuple[TracedOperator, ...] = ()  # of one step, in order
-    requests: tuple[tuple[int, int], ...] = ()  # (a tensor's number, its bytes or 0 when freed)
-    reserved_bytes: int | None = None  # by CUDA's caching allocator. None with CPU kernels
-    needs_flash_attention: bool = False  # whether a card without it would store T x T scores
+    tensors: tuple[TracedTensor, ...]  # alive at the peak, the largest first
+    operators: tuple[TracedOperator, ...]  # of one step, in order
+    requests: tuple[tuple[int, int], ...]  # (a tensor's number, its bytes or 0 when freed)
+    reserved_bytes: int | None  # by CUDA's caching allocator. None with CPU kernels
+    needs_flash_attention: bool  # whether a card without it would store T x T scores
+    uncounted: tuple[str, ...]  # operators that may do much arithmetic, and are not in `flops`
+
+    @property
+    def uncounted_text(self) -> str:
+        """A sentence that names the `uncounted` operators, or "" if there are none."""
+        names = ", ".join(self.uncounted)
+        return names and f"The count may be too low: no FLOP formula for {names}"
 
     def __repr__(self) -> str:
         lines = [f"{name:<18}{value:>16}  {note}".rstrip() for name, value, note in self._summary()]
@@ -85,7 +93,7 @@ class Report:
         how = "an estimate for CUDA" if self.kernels == "cuda" else "with CPU kernels"
         rows: list[tuple[str, ...]] = [
             ("parameter count", f"{self.parameters:,}", ""),
-            ("FLOPs a step", f"{self.flops:.4g}", "with any recomputation"),
+            ("FLOPs a step", f"{self.flops:.4g}", self.uncounted_text or "with any recomputation"),
             ("peak memory", si(self.peak_bytes, "B"), how),
         ]
         for kind, nbytes in self.at_peak.items():
@@ -101,7 +109,7 @@ class Report:
         sizes: Counter[torch.dtype] = Counter()
         for each in self.tensors:
             sizes[each.dtype] += each.nbytes if each.kind == kind else 0
-        used = [_name(dtype) for dtype, n in sizes.most_common() if n > 0.01 * sizes.total()]
+        used = [dtype_name(dtype) for dtype, n in sizes.most_common() if n > 0.01 * sizes.total()]
         return " and ".join(used)
 
     def _largest(self) -> list[tuple[str, ...]]:
@@ -110,7 +118,7 @@ class Report:
         for each in self.tensors:
             origin = each.operator if each.kind in (ACTIVATIONS, TEMPORARIES) else each.kind
             shape = " × ".join(f"{size:,}" for size in each.shape)
-            key = each.component, origin.removeprefix("aten::"), shape, _name(each.dtype)
+            key = each.component, origin.removeprefix("aten::"), shape, dtype_name(each.dtype)
             groups.setdefault(key, []).append(each.nbytes)
         largest = sorted(groups, key=lambda key: -sum(groups[key]))[:_LARGEST]
         heading = ("in all", "tensors", "module", "made by", "shape", "dtype")
@@ -119,7 +127,7 @@ class Report:
         ]
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
