@@ -5,10 +5,10 @@ on the CPU, and scored by the same code on the last 10% of the text.
 """
 
 import argparse
-import itertools
 import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,7 +55,7 @@ def _baseline(text: Path) -> tuple[float, float]:
     return time.perf_counter() - start, mean_loss(model, windows(tokens[split:], 64))
 
 
-def _ours(text: Path, seed: int, ranks: int = 1) -> tuple[float, float, str]:
+def _ours(text: Path, seed: int, ranks: int = 1) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         torchrun = f"-m torch.distributed.run --nproc-per-node {ranks}".split() if ranks > 1 else []
         command = [sys.executable, *torchrun, "-m", "lib.train", f"--data={text}", f"--out={out}"]
@@ -63,11 +63,9 @@ def _ours(text: Path, seed: int, ranks: int = 1) -> tuple[float, float, str]:
         printed = subprocess.check_output(
             [*command, f"--seed={seed}"], env=environment, stderr=subprocess.DEVNULL, text=True
         )
-    found = re.search(
-        r"in (\S+) s.*utilisation: (.*) \(.*validation loss (\S+)", printed, re.DOTALL
-    )
+    found = re.search(r"in (\S+) s.*validation loss (\S+)", printed, re.DOTALL)
     assert found, printed
-    return float(found[1]), float(found[3]), found[2]
+    return float(found[1]), float(found[2])
 
 
 if __name__ == "__main__":
@@ -75,10 +73,9 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     text = parser.parse_args().text
     baseline_seconds, loss = _baseline(text)
-    print("| Run | Seconds | Validation loss | Times faster | Utilisation |\n|---|---|---|---|---|")
-    print(f"| GPT-2, nanoGPT's recipe | {baseline_seconds:.1f} | {loss:.4f} | | |", flush=True)
-    for ranks, seed in itertools.product((1, 2), range(3)):
-        seconds, loss, share = _ours(text, seed, ranks)
-        name = f"{'Ours' if ranks == 1 else 'Two processes'}, seed {seed}"
-        faster = f"{baseline_seconds / seconds:.1f}"
-        print(f"| {name} | {seconds:.1f} | {loss:.4f} | {faster} | {share} |", flush=True)
+    print("| Run | Seconds | Validation loss | Times faster |\n|---|---|---|---|")
+    print(f"| GPT-2, nanoGPT's recipe | {baseline_seconds:.1f} | {loss:.2f} | |", flush=True)
+    for name, ranks in {"Ours": 1, "Ours, two processes": 2}.items():
+        runs = [_ours(text, seed, ranks) for seed in range(3)]
+        seconds, loss = map(statistics.median, zip(*runs, strict=True))
+        print(f"| {name} | {seconds:.1f} | {loss:.2f} | {baseline_seconds / seconds:.1f} |")
