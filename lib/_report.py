@@ -1,12 +1,14 @@
-"""What `account` returns and `plan` reads, and how it prints."""
+"""What `account` and a simulated card return and `plan` reads, and how it prints."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 from lib._units import si
+from lib.datasheet import Card
 from lib.kinds import ACTIVATIONS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 _LARGEST = 5  # the groups of tensors that a report prints
 
 
+@cache
 def _component(module: str, fallback: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", module) or fallback
 
@@ -28,6 +31,7 @@ class TracedTensor(NamedTuple):
     kind: str
     nbytes: int
     operator: str  # the one that made it
+    line: str = ""  # on a simulated card, the reader's file and line that made it
 
     @property
     def component(self) -> str:
@@ -42,7 +46,7 @@ class TracedOperator(NamedTuple):
     module: str  # as in TracedTensor. Backward work belongs to the module of its forward work
     flops: int
     bytes_moved: int  # each input read once, and each output written once
-    dtype: "torch.dtype | None"  # of its matmuls
+    dtype: "torch.dtype | str | None"  # of its matmuls, or "tf32"
     phase: str  # "forward", "backward" or "update"
     calls: int = 1
 
@@ -69,6 +73,17 @@ class Report:
     reserved_bytes: int | None  # by CUDA's caching allocator. None with CPU kernels
     needs_flash_attention: bool  # whether a card without it would store T x T scores
     uncounted: tuple[str, ...]  # operators that may do much arithmetic, and are not in `flops`
+    card: Card | None = None  # the simulated one. None from `account`
+    steps: int = 2  # the optimizer's. With none, `flops` and `operators` are the whole run's
+    placeholders: int = 0  # values that the code read from the card, which has none
+    notes: tuple[str, ...] = ()  # what the simulation assumed or left out
+    doubt: str = ""  # why these figures may not be those of a real run, if there is a reason
+
+    @property
+    def notes_text(self) -> str:
+        count = self.placeholders
+        reads = f"{count:,} value{'s' * (count > 1)} read from the card got a placeholder."
+        return "\n".join(filter(None, [self.doubt, reads if count else "", *self.notes]))
 
     @property
     def uncounted_text(self) -> str:
@@ -84,20 +99,23 @@ class Report:
             for size, *rest in rows:
                 padded = (text.ljust(width) for text, width in zip(rest, widths[1:], strict=True))
                 lines.append(f"  {size:>{widths[0]}}  {'  '.join(padded)}".rstrip())
-        return "\n".join(lines)
+        return "\n".join([*lines, self.notes_text]).rstrip()
 
     def _repr_html_(self) -> str:
-        return _table(self._summary(), numbers=1) + _table(self._largest(), numbers=0)
+        notes = "".join(f"<p>{escape(line)}</p>" for line in self.notes_text.splitlines())
+        return _table(self._summary(), numbers=1) + _table(self._largest(), numbers=0) + notes
 
     def _summary(self) -> list[tuple[str, ...]]:
         how = "an estimate for CUDA" if self.kernels == "cuda" else "with CPU kernels"
+        how = f"simulated, on one {self.card.name}" if self.card else how
+        flops = "FLOPs a step" if self.steps else "FLOPs in all"
         rows: list[tuple[str, ...]] = [
             ("parameter count", f"{self.parameters:,}", ""),
-            ("FLOPs a step", f"{self.flops:.4g}", self.uncounted_text or "with any recomputation"),
+            (flops, f"{self.flops:.4g}", self.uncounted_text or "with any recomputation"),
             ("peak memory", si(self.peak_bytes, "B"), how),
         ]
         for kind, nbytes in self.at_peak.items():
-            share = f"{nbytes / self.peak_bytes:>4.0%}"
+            share = f"{nbytes / (self.peak_bytes or 1):>4.0%}"
             dtypes = self._dtypes(kind) if kind in (PARAMETERS, OPTIMIZER_STATE) else ""
             rows.append((f"  {kind}", si(nbytes, "B"), f"{share}  {dtypes}"))
         if self.reserved_bytes is not None:
@@ -119,10 +137,10 @@ class Report:
             origin = each.operator if each.kind in (ACTIVATIONS, TEMPORARIES) else each.kind
             shape = " × ".join(f"{size:,}" for size in each.shape)
             key = each.component, origin.removeprefix("aten::"), shape, dtype_name(each.dtype)
-            groups.setdefault(key, []).append(each.nbytes)
+            groups.setdefault((*key, each.line) if self.card else key, []).append(each.nbytes)
         largest = sorted(groups, key=lambda key: -sum(groups[key]))[:_LARGEST]
-        heading = ("in all", "tensors", "module", "made by", "shape", "dtype")
-        return [heading] + [
+        heading = ("in all", "tensors", "module", "made by", "shape", "dtype", "line")
+        return [heading if self.card else heading[:-1]] + [
             (si(sum(groups[key]), "B"), str(len(groups[key])), *key) for key in largest
         ]
 

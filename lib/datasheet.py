@@ -1,16 +1,20 @@
 """What the vendors promise, for one torch device.
 
 Peaks are dense: where a vendor prints a rate "with sparsity", it is halved here. A card is matched
-by the whole name that torch reports, because an A10, an A100 and an RTX A1000 have little else in
-common. The figures were cross-checked between secondary copies of the documents named below.
+by whole words of the name that torch reports, because an A10, an A100 and an RTX A1000 have little
+else in common. The figures were cross-checked between secondary copies of the documents below.
 """
 
+import difflib
 import math
+import re
 from dataclasses import KW_ONLY, dataclass, replace
 
 from lib._numbers import plain
 
 H100 = "NVIDIA H100 80GB HBM3"  # the SXM card, which "an H100" means throughout the lecture
+# The CUDA context, and what libraries keep beside it. One published A100 run took 0.92 GB.
+CONTEXT_BYTES = 10**9
 _DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
 
 
@@ -34,6 +38,8 @@ class Card:
     _: KW_ONLY
     total_gib: float | None = None  # the "total capacity" in an out-of-memory message, if known
     flash_attention: bool = True
+    capability: tuple[int, int] | None = (8, 0)  # CUDA's compute capability. None: not NVIDIA's
+    multiprocessors: int = 108
 
     def __post_init__(self) -> None:
         units = {"memory_gb": "GB", "bandwidth_gb_per_sec": "GB/s", "total_gib": "GiB"}
@@ -45,12 +51,13 @@ class Card:
                 raise ValueError(f"{name} must be a positive number of {unit}, not {value!r}")
 
 
-# Each total_gib is the lowest that we found in public reports from such a card.
+# Each total_gib is the lowest that we found in public reports from such a card. A short name means
+# the first row that has all its words.
 _ROWS = [
     # NVIDIA's H100 and H200 product pages and H100 datasheet. The NVL row is one GPU, not the pair.
     Card(H100, 80, 3350, 67, 494.5, 989.5, 989.5, 1979, total_gib=79.18),
-    Card("NVIDIA H100 PCIe", 80, 2000, 51, 378, 756.5, 756.5, 1513),
-    Card("NVIDIA H100 NVL", 94, 3900, 60, 417.5, 835.5, 835.5, 1670.5),
+    Card("NVIDIA H100 PCIe", 80, 2000, 51, 378, 756.5, 756.5, 1513, total_gib=79.2),
+    Card("NVIDIA H100 NVL", 94, 3900, 60, 417.5, 835.5, 835.5, 1670.5, total_gib=93.0),
     Card("NVIDIA H200", 141, 4800, 67, 494.5, 989.5, 989.5, 1979, total_gib=139.8),
     # The H100's chip again. citsjtu2020/LLM-Prof gives the H800's 16-bit and float8 peaks, and
     # stas00/ml-engineering the GH200's memory. Their other peaks are taken to be the H100's.
@@ -66,9 +73,9 @@ _ROWS = [
     Card("NVIDIA A100 80GB PCIe", 80, 1935, 19.5, 156, 312, 312, total_gib=79.21),
     # V100 datasheet 1165301-r5. The bandwidth has one source.
     Card("Tesla V100-SXM2-16GB", 16, 900, 15.7, None, 125, total_gib=15.78, flash_attention=False),
-    Card("Tesla V100-SXM2-32GB", 32, 900, 15.7, None, 125, flash_attention=False),
+    Card("Tesla V100-SXM2-32GB", 32, 900, 15.7, None, 125, total_gib=31.74, flash_attention=False),
     Card("Tesla V100-PCIE-16GB", 16, 900, 14, None, 112, total_gib=15.78, flash_attention=False),
-    Card("Tesla V100-PCIE-32GB", 32, 900, 14, None, 112, flash_attention=False),
+    Card("Tesla V100-PCIE-32GB", 32, 900, 14, None, 112, total_gib=31.74, flash_attention=False),
     # T4 product brief PB-09256-001_v05. Datasheet 951643 says 300 GB/s.
     Card("Tesla T4", 16, 320, 8.1, None, 65, total_gib=14.56, flash_attention=False),
     # NVIDIA's L4 and L40S product pages; Ada whitepaper v2.02, appendix D; and for the L40, the
@@ -86,21 +93,48 @@ _ROWS = [
     Card("NVIDIA GeForce RTX 3080", 10, 760, 29.8, 29.8, 59.5, 59.5),  # there is a 12 GB one too
     Card("NVIDIA GeForce RTX 3090", 24, 936, 35.6, 35.6, 71, 71, total_gib=23.7),
     Card("NVIDIA GeForce RTX 4090", 24, 1008, 82.6, 82.6, 165.2, 165.2, 330.3, total_gib=23.52),
-    Card("NVIDIA GeForce RTX 5090", 32, 1792, 104.8, 104.8, 209.5, 209.5, 419),
+    Card("NVIDIA GeForce RTX 5090", 32, 1792, 104.8, 104.8, 209.5, 209.5, 419, total_gib=31.36),
     # Memory and float32 are from public comparison tables. The other peaks are in the same ratios
     # as the 3090's or the 4090's, whose multiprocessors they share. The 3060 also comes with 8 GB.
-    Card("NVIDIA GeForce RTX 3060", 12, 360, 12.74, 12.74, 25.5, 25.5, total_gib=11.76),
+    Card("NVIDIA GeForce RTX 3060", 12, 360, 12.74, 12.74, 25.5, 25.5, total_gib=11.63),
     Card("NVIDIA GeForce RTX 4060", 8, 272, 15.11, 15.11, 30.2, 30.2, 60.5),
     Card("NVIDIA GeForce RTX 4070", 12, 504, 29.15, 29.15, 58.3, 58.3, 116.6),
     Card("NVIDIA GeForce RTX 4080", 16, 716.8, 48.7, 48.7, 97.4, 97.4, 194.9),
     # The Blackwell datasheet's HGX part. 80 TFLOP/s and 8,000 GB/s are quoted for a 192 GB part.
-    Card("NVIDIA B200", 180, 7700, 75, 1125, 2250, 2250, 4500),
+    Card("NVIDIA B200", 180, 7700, 75, 1125, 2250, 2250, 4500, total_gib=178.35),
     # AMD's product pages. One torch device is half an MI250X, whose float32 is the vector rate.
     Card("AMD Instinct MI250X/MI250", 64, 1640, 23.95, None, 191.5, 191.5),
     Card("AMD Instinct MI300X", 192, 5300, 163.4, 653.7, 1307.4, 1307.4, 2614.9),
 ]
 _ROWS.append(replace(_ROWS[-1], name="AMD Instinct MI300X VF"))  # its name in a virtual machine
-_CARDS = {card.name: card for card in _ROWS}
+_CHIPS = {  # for each compute capability, the multiprocessors of its cards, by their short names
+    (7, 0): {"V100": 80},
+    (7, 5): {"T4": 40},
+    (8, 0): {"A100": 108},
+    (8, 6): {"A10": 72, "A10G": 80, "A40": 84, "A6000": 84, "3060": 28, "3080": 68, "3090": 82},
+    (8, 9): {"L4": 58, "L40": 142, "L40S": 142, "4060": 24, "4070": 46, "4080": 76, "4090": 128},
+    (9, 0): {"H100 PCIe": 114, "H800 PCIe": 114, "H20": 78}
+    | dict.fromkeys(["H100", "H800", "H200", "GH200"], 132),
+    (10, 0): {"B200": 148},
+    (12, 0): {"5090": 170},
+}
+
+
+def _words(name: str) -> set[str]:
+    """In lower case. "RTX4090" is two words, and "80 GB" is one. The HBM3 card is an SXM one."""
+    spaced = re.sub(r"sxm\d?|hbm3", "sxm", name.lower().replace("rtx", "rtx ").replace(" gb", "gb"))
+    return set(re.findall(r"[^\s/_-]+", spaced))
+
+
+def _with_its_chip(card: Card) -> Card:
+    for capability, models in _CHIPS.items():
+        for model, multiprocessors in models.items():
+            if _words(model) <= _words(card.name):
+                return replace(card, capability=capability, multiprocessors=multiprocessors)
+    return replace(card, capability=None)
+
+
+_CARDS = {card.name: _with_its_chip(card) for card in _ROWS}
 
 _FLOAT8 = ("fp8", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -113,16 +147,30 @@ def names() -> list[str]:
 
 
 def find(name: str | Card) -> Card:
-    """The card with this whole `name`. A Card is returned as it is, here and below."""
+    """The card with this `name`, whole or short. A Card is returned as it is, here and below.
+
+    >>> find("h100").name, find("A100").name, find("A100 80GB").name
+    ('NVIDIA H100 80GB HBM3', 'NVIDIA A100-SXM4-40GB', 'NVIDIA A100-SXM4-80GB')
+    """
     if isinstance(name, Card):
         return name
-    if name not in _CARDS:
-        raise LookupError(
-            f"{name!r} is not in the datasheet. Supply a peak and its other figures as a "
-            "lib.datasheet.Card(name, memory_gb, bandwidth_gb_per_sec, float32=..., bfloat16=...), "
-            f"in place of the name. Names must match whole: {', '.join(_CARDS)}"
-        )
-    return _CARDS[name]
+    if name in _CARDS:
+        return _CARDS[name]
+    words = _words(str(name))
+    if any(re.fullmatch(r"[a-z]*\d+[a-z]?", word) for word in words):  # not just "RTX" or "80GB"
+        for card in _CARDS.values():
+            if words <= _words(card.name) | {"nvidia", f"{card.memory_gb}gb"}:
+                return card
+    nearest = sorted(_CARDS, key=lambda each: -_likeness(words, _words(each)))[:4]
+    raise LookupError(
+        f"{name!r} is not in the datasheet. The nearest names are: {', '.join(nearest)}. "
+        "Supply a peak and the other figures of any other card as a lib.datasheet.Card(name, "
+        "memory_gb, bandwidth_gb_per_sec, float32=..., bfloat16=...), in place of the name"
+    )
+
+
+def _likeness(asked: set[str], listed: set[str]) -> float:
+    return sum(max(difflib.SequenceMatcher(None, a, b).ratio() for b in listed) for a in asked)
 
 
 def peak_flop_per_sec(name: str | Card, dtype: object) -> float:

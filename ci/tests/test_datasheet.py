@@ -12,14 +12,51 @@ from lib import datasheet
         "NVIDIA T400",
         "NVIDIA H20-3e",
         "NVIDIA H200 NVL",
-        "H100",
+        "RTX",
+        "80GB",
         "",
     ]
     + ["NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "CPU"],
 )
-def test_only_whole_names_match(name):
-    with pytest.raises(LookupError, match="not in the datasheet.*Supply a peak.*Tesla T4"):
+def test_only_whole_words_match(name):
+    with pytest.raises(LookupError, match="not in the datasheet.*nearest.*Supply a peak"):
         datasheet.peak_flop_per_sec(name, "float16")
+
+
+@pytest.mark.parametrize(
+    ("short", "whole"),
+    {
+        "H100": datasheet.H100,
+        "h100-sxm": datasheet.H100,
+        "H100 pcie": "NVIDIA H100 PCIe",
+        "a100": "NVIDIA A100-SXM4-40GB",
+        "A100 80 GB": "NVIDIA A100-SXM4-80GB",
+        "A10": "NVIDIA A10",
+        "a10g": "NVIDIA A10G",
+        "t4": "Tesla T4",
+        "NVIDIA T4": "Tesla T4",
+        "V100-32GB": "Tesla V100-SXM2-32GB",
+        "4090": "NVIDIA GeForce RTX 4090",
+        "RTX4090": "NVIDIA GeForce RTX 4090",
+        "mi300x": "AMD Instinct MI300X",
+    }.items(),
+)
+def test_a_short_name_means_one_card(short, whole):
+    assert datasheet.find(short).name == whole
+
+
+@pytest.mark.parametrize(("typo", "meant"), [("H10O", "H100"), ("RTX 4095", "4090"), ("T5", "T4")])
+def test_an_unknown_name_lists_the_nearest(typo, meant):
+    with pytest.raises(LookupError, match=f"nearest names are: [^.]*{meant}"):
+        datasheet.find(typo)
+
+
+def test_every_nvidia_card_has_a_chip_that_suits_its_dtypes():
+    for card in map(datasheet.find, datasheet.names()):
+        assert (card.capability is None) == card.name.startswith("AMD")
+        if card.capability:
+            assert (card.capability >= (8, 0)) == bool(card.bfloat16) == card.flash_attention
+            assert (card.capability >= (8, 9)) == bool(card.float8)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +98,7 @@ def test_every_row_is_plausible(name):
 def test_peaks_follow_from_cores_and_clocks(
     name, multiprocessors, ghz, float32_cores, tensor_core_flops
 ):
+    assert datasheet.find(name).multiprocessors == multiprocessors
     cycles = multiprocessors * ghz * 1e9
     full, half = (datasheet.peak_flop_per_sec(name, each) for each in (torch.float32, "fp16"))
     assert full == pytest.approx(2 * float32_cores * cycles, rel=0.015)

@@ -12,7 +12,7 @@ FACTS = {"datasheet", "shape", "kinds", "_units", "_config", "_numbers", "_warni
 MIDDLE = {"predict", "measure", "models"}
 MAY_IMPORT = {  # besides its own group
     **dict.fromkeys(FACTS | MIDDLE, FACTS),
-    **dict.fromkeys(["train", "show"], FACTS | MIDDLE),
+    **dict.fromkeys(["train", "simulate", "show"], FACTS | MIDDLE),
     **dict.fromkeys(["exercises", "editions"], FACTS | MIDDLE | {"train", "show"}),
     "__init__": set(),
     "__main__": {"editions"},

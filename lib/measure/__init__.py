@@ -7,6 +7,7 @@ from lib.measure._device import DeviceError, device_name, get_device, half_dtype
 from lib.measure._errors import TraceError
 from lib.measure._flops import Flops, count_flops
 from lib.measure._memory import Memory, track_memory
+from lib.measure._simulated_card import SimulatedCard, simulated_card
 from lib.measure._timing import copy_bandwidth, matmul_ceiling, median_seconds
 from lib.measure._traffic import Traffic, count_traffic
 
@@ -15,6 +16,7 @@ __all__ = [
     "Flops",
     "Memory",
     "Report",
+    "SimulatedCard",
     "TraceError",
     "TracedOperator",
     "TracedTensor",
@@ -29,6 +31,7 @@ __all__ = [
     "matmul_ceiling",
     "median_seconds",
     "reserved_bytes",
+    "simulated_card",
     "synchronize",
     "track_memory",
 ]

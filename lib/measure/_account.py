@@ -1,6 +1,7 @@
 """The cost of a training step, for a model that is never allocated."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from lib._numbers import plain
 from lib._report import Report
+from lib.datasheet import find
 from lib.measure._errors import naming_the_version
 from lib.measure._interrupts import safe_interrupts
 
@@ -36,7 +38,8 @@ def account(
         accumulate: The micro-batches in a step, each like `make_batch`'s. FLOPs cover them all.
         flash_attention: With "cuda", whether the card has it. A T4, a V100 and Windows do not.
 
-    The model's buffers are counted with the bytes of its parameters.
+    The model's buffers, and any other model that `loss_fn` uses, count as parameters in the ledger.
+    A model that is wholly in eval mode is traced in training mode.
 
     >>> report = account(
     ...     lambda: nn.Linear(100_000, 100_000, bias=False),
@@ -60,7 +63,9 @@ def account(
 
     # Interrupts wait until the trace's tensors have been freed, which runs callbacks.
     with naming_the_version(), safe_interrupts():
-        from lib.measure._tracer.account import trace
+        from lib.measure._card.two_steps import two_steps
 
-        step = make_model, make_batch, loss_fn, make_optimizer
-        return trace(*step, kernels, autocast, accumulate, flash_attention)
+        card = replace(find("A100"), flash_attention=flash_attention) if kernels == "cuda" else None
+        return two_steps(
+            card, make_model, make_batch, loss_fn, make_optimizer, autocast, accumulate
+        )

@@ -1,29 +1,30 @@
-"""What CUDA's caching allocator would reserve. Notebook 11 explains its rules.
+"""The rules of CUDA's caching allocator. Notebook 11 explains them.
 
 The sizes are torch's defaults, from c10/core/AllocatorConfig.h.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 _MIB = 2**20
 
 
-class _Pool:
+class Pool:
     """The free blocks in the segments that serve small requests, or those that serve large ones."""
 
-    def __init__(self, smallest_remainder: int) -> None:
-        self._smallest_remainder = smallest_remainder
+    def __init__(self, name: str, page_bytes: int, smallest_remainder: int) -> None:
+        self.name, self.page_bytes, self._smallest_remainder = name, page_bytes, smallest_remainder
         self._by_size: list[tuple[int, int]] = []  # (size, address), sorted
-        self._end_of: dict[int, int] = {}
-        self._start_of: dict[int, int] = {}
+        self.end_of: dict[int, int] = {}
+        self.start_of: dict[int, int] = {}
+        self.top = page_bytes << 22  # the address where its last segment ends
 
     def take(self, size: int) -> tuple[int, int] | None:
         """The start and end of the smallest free block that is large enough, if there is one."""
         index = bisect_left(self._by_size, (size, 0))
         if index == len(self._by_size):
             return None
-        start, end = self._remove(self._by_size[index][1])
+        start, end = self.remove(self._by_size[index][1])
         if end - start - size < self._smallest_remainder:
             return start, end
         self.give(start + size, end)
@@ -31,17 +32,54 @@ class _Pool:
 
     def give(self, start: int, end: int) -> None:
         """Free a block, and merge it with any free neighbour."""
-        if start in self._start_of:
-            start, _ = self._remove(self._start_of[start])
-        if end in self._end_of:
-            _, end = self._remove(end)
-        self._end_of[start], self._start_of[end] = end, start
+        if start in self.start_of:
+            start, _ = self.remove(self.start_of[start])
+        if end in self.end_of:
+            _, end = self.remove(end)
+        self.end_of[start], self.start_of[end] = end, start
         insort(self._by_size, (end - start, start))
 
-    def _remove(self, start: int) -> tuple[int, int]:
-        end = self._end_of.pop(start)
-        del self._start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
+    def remove(self, start: int) -> tuple[int, int]:
+        end = self.end_of.pop(start)
+        del self.start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
         return start, end
+
+
+class Allocator:
+    """On a card with room to spare. With `expandable` segments, each pool has one, which grows."""
+
+    def __init__(self, expandable: bool = False) -> None:
+        self.expandable, self.reserved = expandable, 0
+        self.small = Pool("small_pool", 2 * _MIB, smallest_remainder=512)
+        self.large = Pool("large_pool", 20 * _MIB, 512 if expandable else _MIB + 1)
+        self.in_use: dict[Hashable, tuple[Pool, int, int]] = {}
+
+    def request(self, tensor: Hashable, nbytes: int) -> None:
+        """Give `tensor` a block of `nbytes`, and then free the one that it had."""
+        old = self.in_use.get(tensor)
+        if nbytes:
+            size = round_up(nbytes, 512)
+            pool = self.small if size <= _MIB else self.large
+            while (block := pool.take(size)) is None:
+                self.grow(pool, size)
+            self.in_use[tensor] = pool, *block
+        elif old:
+            del self.in_use[tensor]
+        if old:
+            old[0].give(*old[1:])
+
+    def grow(self, pool: Pool, size: int) -> None:
+        nbytes = self.growth_for(pool, size)
+        start = pool.top if self.expandable else pool.top + 2 * _MIB  # a gap, so as not to merge
+        pool.give(start, start + nbytes)
+        pool.top = start + nbytes
+        self.reserved += nbytes
+
+    def growth_for(self, pool: Pool, size: int) -> int:
+        if self.expandable:
+            free_at_the_top = pool.top - pool.start_of.get(pool.top, pool.top)
+            return round_up(size - free_at_the_top, pool.page_bytes)
+        return pool.page_bytes if size < 10 * _MIB else round_up(size, 2 * _MIB)
 
 
 def reserved_bytes(requests: Iterable[tuple[int, int]]) -> int:
@@ -49,30 +87,11 @@ def reserved_bytes(requests: Iterable[tuple[int, int]]) -> int:
 
     Each request is (a tensor's number, its bytes). 0 bytes frees that tensor.
     """
-    small, large = _Pool(smallest_remainder=512), _Pool(smallest_remainder=_MIB + 1)
-    in_use: dict[int, tuple[_Pool, tuple[int, int]]] = {}
-    reserved = next_address = 0
+    allocator = Allocator()
     for tensor, nbytes in requests:
-        old = in_use.pop(tensor := int(tensor), None)
-        if nbytes:
-            size = _round_up(int(nbytes), 512)
-            pool = small if size <= _MIB else large
-            while (block := pool.take(size)) is None:
-                segment = _segment_for(size)
-                pool.give(next_address, next_address + segment)
-                reserved += segment
-                next_address += segment + 1  # leave a gap: segments never merge
-            in_use[tensor] = pool, block
-        if old:  # freed, or copied to a larger block
-            old[0].give(*old[1])
-    return reserved
+        allocator.request(int(tensor), int(nbytes))
+    return allocator.reserved
 
 
-def _segment_for(size: int) -> int:
-    if size <= _MIB:
-        return 2 * _MIB
-    return 20 * _MIB if size < 10 * _MIB else _round_up(size, 2 * _MIB)
-
-
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -8,7 +8,6 @@ import torch
 
 from lib._warnings import warn_every_time
 from lib.measure._operators import operator_flops
-from lib.measure._record import Operator, Record
 from lib.measure._watch import SharedSetting, watch
 
 
@@ -16,17 +15,17 @@ class Flops:
     """What `count_flops` saw."""
 
     def __init__(self) -> None:
-        self._record = Record()
+        self._total, self._uncounted = 0, set[str]()
 
     @property
     def total(self) -> int:
         """The FLOPs so far, or in the whole block."""
-        return self._record.flops
+        return self._total
 
     @property
     def uncounted(self) -> tuple[str, ...]:
         """The operators that may do much arithmetic, and are not in `total`."""
-        return self._record.uncounted
+        return tuple(sorted(self._uncounted))
 
 
 @contextmanager
@@ -43,12 +42,14 @@ def count_flops() -> Iterator[Flops]:
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if (count := operator_flops(op, args, kwargs, result)) != 0:
-            flops._record.add_operator(Operator(op.name(), count))
+        if (count := operator_flops(op, args, kwargs, result)) is None:
+            flops._uncounted.add(op.name())
+        else:
+            flops._total += count
         return result
 
     flops = Flops()
-    with watch(run), NO_FAST_PATH:
+    with watch(run), _NO_FAST_PATH:
         yield flops
     if names := ", ".join(flops.uncounted):
         warn_every_time(f"The count may be too low: no FLOP formula for {names}", stacklevel=3)
@@ -65,4 +66,4 @@ def _without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-NO_FAST_PATH = SharedSetting(_without_fast_path)
+_NO_FAST_PATH = SharedSetting(_without_fast_path)

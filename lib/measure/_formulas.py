@@ -26,10 +26,10 @@ class Call(dict[str, Any]):
 def _gradients_wanted(inputs: int) -> list[bool]:
     """Whether autograd wants the gradient of each input of the operator now going backward.
 
-    If a backward kernel is called by hand, outside autograd, all `inputs` gradients are wanted.
+    If a backward kernel is called by hand or by compiled code, all `inputs` gradients are wanted.
     """
     node = torch._C._current_autograd_node()
-    if node is None:
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return [True] * inputs
 
     def wanted(parent: Any) -> bool:

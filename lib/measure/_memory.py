@@ -78,12 +78,12 @@ def track_memory() -> Iterator[Memory]:
     >>> memory.peak, memory.held
     (8000, 4000)
     """
-    with closing(Record()) as record, watch(partial(record_allocations, record)):
+    with closing(Record()) as record, watch(partial(_record_allocations, record)):
         yield Memory(record)
 
 
-def record_allocations(
-    record: Record, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], module: str = ""
+def _record_allocations(
+    record: Record, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run `op`, and add to `record` the storages that it makes or resizes."""
     if getattr(op, "is_view", False) and op is not _LIFT_FRESH:
@@ -95,7 +95,7 @@ def record_allocations(
         # So does from_numpy, but its storage is borrowed, and so cannot be resized.
         announced = op is _LIFT_FRESH and storage.resizable()
         if announced or storage.nbytes() != before.get(id(storage), 0):
-            made = Allocation(tuple(tensor.shape), tensor.dtype, op.name(), module)
+            made = Allocation(tuple(tensor.shape), tensor.dtype, op.name())
             record.add_storage(storage, made)
     return result
 

@@ -1,10 +1,10 @@
-"""The one record under the instruments: each operator and each allocation, in order.
+"""The one record of memory: each allocation and release, in order.
 
-`count_flops`, `track_memory` and `account` all read their figures from it.
+`track_memory` and the simulated card both read their figures from it.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import KeyedRef
@@ -14,14 +14,6 @@ import torch
 from lib.kinds import TEMPORARIES
 
 
-class Operator(NamedTuple):
-    name: str  # such as aten::mm
-    flops: int | None  # None if they could not be counted
-    module: str = ""  # this and the rest are filled in only by `account`
-    bytes_moved: int = 0
-    dtype: torch.dtype | None = None
-
-
 @dataclass(eq=False, slots=True)
 class Allocation:
     """One storage, with the shape and dtype of the tensor that it was made for."""
@@ -29,7 +21,8 @@ class Allocation:
     shape: tuple[int, ...]
     dtype: torch.dtype
     operator: str  # the one that made it
-    module: str
+    module: str = ""
+    line: str = ""  # of the reader's code
     kind: str = TEMPORARIES
     nbytes: int = 0  # now: 0 once it has been released
 
@@ -40,24 +33,19 @@ class Change(NamedTuple):
 
 
 class Record:
-    def __init__(self) -> None:
-        self.operators: list[Operator] = []
-        self.flops = 0  # their sum
+    def __init__(self, allocator: Callable[[Allocation, int], None] | None = None) -> None:
+        """The `allocator` is asked for each new size first, and may raise."""
+        self._allocator = allocator
         self.phases: list[tuple[str, int]] = []  # each one's name, and the changes up to its end
         self._changes: list[Change] = []
         self._held = self.peak = self._changes_to_peak = 0
-        self._distinct: dict[Operator, Operator] = {}  # a loop repeats a few, so keep each once
         self._alive: dict[int, tuple[Allocation, object]] = {}  # by the id of the storage
         self._unlabelled: set[Allocation] = set()
         self._released: deque[KeyedRef[int, torch.UntypedStorage]] = deque()
 
-    def add_operator(self, operator: Operator) -> None:
-        self.operators.append(self._distinct.setdefault(operator, operator))
-        self.flops += operator.flops or 0
-
     def add_storage(self, storage: torch.UntypedStorage, allocation: Allocation) -> None:
         """Note that `storage` is new, or has been resized, and follow it until it is released."""
-        self._note_releases()
+        self.note_releases()
         if id(storage) not in self._alive:
             # The callback runs no Python code, because Python would ignore a Ctrl-C during it.
             reference = KeyedRef(storage, self._released.append, id(storage))
@@ -67,7 +55,7 @@ class Record:
 
     def label(self, kind: str, phase: str | None) -> None:
         """Give `kind` to every live allocation that has none, and note that `phase` has ended."""
-        self._note_releases()
+        self.note_releases()
         if phase:
             self.phases.append((phase, len(self._changes)))
         if kind != TEMPORARIES:
@@ -76,7 +64,7 @@ class Record:
 
     def describe(self, tensor: torch.Tensor, module: str, kind: str | None) -> None:
         """Say which `module`, and perhaps which `kind`, the storage of a live tensor belongs to."""
-        self._note_releases()
+        self.note_releases()
         if entry := self._alive.get(id(tensor.untyped_storage())):
             allocation = entry[0]
             allocation.module = module
@@ -88,22 +76,18 @@ class Record:
 
     def close(self) -> None:
         """Stop following the storages, so that the figures stay as they are."""
-        self._note_releases()
+        self.note_releases()
         self._alive.clear()
         self._released.clear()
 
     @property
-    def uncounted(self) -> tuple[str, ...]:
-        return tuple(sorted({each.name for each in self._distinct if each.flops is None}))
-
-    @property
     def held(self) -> int:
-        self._note_releases()
+        self.note_releases()
         return self._held
 
     @property
     def changes(self) -> list[Change]:
-        self._note_releases()
+        self.note_releases()
         return self._changes
 
     def alive_at_peak(self) -> dict[Allocation, int]:
@@ -121,13 +105,15 @@ class Record:
             seen[allocation] = number, nbytes + change
             yield seen[allocation]
 
-    def _note_releases(self) -> None:
+    def note_releases(self) -> None:
         while self._released:
             allocation, _ = self._alive.pop(self._released.popleft().key)
             self._unlabelled.discard(allocation)
             self._resize(allocation, 0)
 
     def _resize(self, allocation: Allocation, nbytes: int) -> None:
+        if self._allocator:
+            self._allocator(allocation, nbytes)
         self._changes.append(Change(allocation, nbytes - allocation.nbytes))
         self._held += nbytes - allocation.nbytes
         allocation.nbytes = nbytes

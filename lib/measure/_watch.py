@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib.measure._interrupts import raise_waiting_interrupt, safe_interrupts
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_DEVICE = torch.ops.prim.device.default
 # These have a gradient of their own, so torch shows them whole, but they only call matmuls.
 _MADE_OF_MATMULS = {
     "aten::_trilinear": DispatchKey.CompositeExplicitAutogradNonFunctional,
@@ -38,7 +36,9 @@ def _inside(op: Any) -> DispatchKey | None:
     return _MADE_OF_MATMULS.get(op.name())
 
 
-class _Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode):
+    """Hands each operator to `run(op, args, kwargs)`, which must return its result."""
+
     supports_higher_order_operators = True
 
     @classmethod
@@ -52,19 +52,20 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is _DEVICE and isinstance(args[0], FakeTensor):
-            return args[0].fake_device  # most calls in a trace ask only this, so answer at once
-        if any(hasattr(each, "__tensor_flatten__") for each in types):
+        if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # a tensor that wraps others: we see the work on those instead
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
         key = _inside(func)
         if key and not any(getattr(arg, "is_nested", False) for arg in args):
             with self:
-                return func._op_dk(key, *args, **(kwargs or {}))
+                return self.open_up(func, key, args, kwargs or {})
         result = self._run(func, args, kwargs or {})
         if not getattr(func, "is_view", False):  # autograd makes views where it cannot fail
             raise_waiting_interrupt()
         return result
+
+    def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op._op_dk(key, *args, **kwargs)
 
 
 class SharedSetting:
@@ -93,6 +94,6 @@ _NO_COMPILER = SharedSetting(partial(torch.compiler.set_stance, "force_eager"))
 
 @contextmanager
 def watch(run: Run) -> Iterator[None]:
-    """Hand each operator to `run(op, args, kwargs)`, which must call it and return its result."""
-    with safe_interrupts(), _NO_COMPILER, _Watch(run):
+    """`Watch` the block, in which compiled code runs eagerly."""
+    with safe_interrupts(), _NO_COMPILER, Watch(run):
         yield

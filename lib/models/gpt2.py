@@ -66,17 +66,17 @@ class GPT2(nn.Module):
     """For training only: its dropout is always on.
 
     `fused` uses torch's own LayerNorm and GELU, and `flash` its own attention. Otherwise they are
-    written out in elementary operators.
+    written out in elementary operators. `vocab` is the number of tokens.
     """
 
-    def __init__(self, *, fused: bool = False, flash: bool = False) -> None:
+    def __init__(self, *, fused: bool = False, flash: bool = False, vocab: int = _VOCAB) -> None:
         super().__init__()
         norm = nn.LayerNorm if fused else _WrittenOutLayerNorm
-        self.embedding = nn.Embedding(_VOCAB, _WIDTH)
+        self.embedding = nn.Embedding(vocab, _WIDTH)
         self.positions = nn.Embedding(_CONTEXT, _WIDTH)
         gelus = (nn.GELU("tanh") if fused else _WrittenOutGELU() for _ in range(_LAYERS))
         self.blocks = nn.Sequential(*(_Block(norm, gelu, flash) for gelu in gelus))
-        self.norm, self.head = norm(_WIDTH), nn.Linear(_WIDTH, _VOCAB, bias=False)
+        self.norm, self.head = norm(_WIDTH), nn.Linear(_WIDTH, vocab, bias=False)
 
     def forward(self, tokens: Int[Tensor, "batch token"]) -> Float[Tensor, "batch token vocab"]:
         positions = torch.arange(tokens.shape[1], device=tokens.device)

@@ -2,16 +2,20 @@
 
 from typing import NamedTuple
 
+from lib._report import Report
 from lib._units import si
-
-# The CUDA context and cuBLAS's workspace. One published A100 run took 0.92 GB for them.
-CONTEXT_BYTES = 10**9
+from lib.datasheet import CONTEXT_BYTES, Card, total_memory_bytes
+from lib.kinds import GRADIENTS
 
 
 class MemoryVerdict(NamedTuple):
     tensor_bytes: float  # at the peak
     with_margin_bytes: float  # and with what the allocator may hold beyond them
     total_bytes: float  # what the card really has
+
+    @property
+    def needed_bytes(self) -> float:
+        return self.with_margin_bytes + CONTEXT_BYTES
 
     @property
     def word(self) -> str:
@@ -24,9 +28,17 @@ class MemoryVerdict(NamedTuple):
         verdict = "is close to the limit" if self.word == "close" else self.word
         return (
             f"{si(self.tensor_bytes, 'B')} on each card {verdict}: allow "
-            f"{si(self.with_margin_bytes + CONTEXT_BYTES, 'B')} with the allocator and CUDA, "
+            f"{si(self.needed_bytes, 'B')} with the allocator and CUDA, "
             f"of its {si(self.total_bytes, 'B')}"
         )
+
+
+def memory_verdict(report: Report, card: Card, cards: int) -> MemoryVerdict:
+    """A trace does not see a kernel's scratch space, so the margin is at least 5%."""
+    buckets = max(report.timeline.get(GRADIENTS, [0])) if cards > 1 else 0
+    reserved = report.reserved_bytes or 1.15 * report.peak_bytes
+    margin = max(reserved, 1.05 * report.peak_bytes)
+    return MemoryVerdict(report.peak_bytes + buckets, margin + buckets, total_memory_bytes(card))
 
 
 def duration(days: float) -> str:

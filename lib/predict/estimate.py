@@ -1,8 +1,10 @@
 """The whole lecture's napkin in one call: the time and memory of a Transformer's training run."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from importlib import metadata
 from textwrap import fill
 
 from lib import datasheet
@@ -150,13 +152,15 @@ def _peak_flop_per_sec(card: Card, precision: str) -> float:
 
 
 def _stores_scores(shape: Shape, card: Card, context: int, precision: str, attention: str) -> bool:
-    """Without flash attention, which needs 16 bits, torch avoids them only for unshared heads."""
+    """Without flash attention, which needs 16 bits, torch before 2.14 does so for shared heads."""
     if shape.model_type and FAMILIES[shape.model_type].soft_caps:
         return True
     flash = attention == "built in" and card.flash_attention and precision != "float32"
     # transformers repeats the heads for a window's mask, but some of Gemma 3's blocks have none.
     repeated = context >= (shape.sliding_window or math.inf) and shape.model_type != "gemma3_text"
-    return attention == "written out" or (shape.kv_heads < shape.heads and not (flash or repeated))
+    is_old = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) < (2, 14)
+    shared = shape.kv_heads < shape.heads and not repeated
+    return attention == "written out" or (shared and is_old and not flash)
 
 
 def _model_state(

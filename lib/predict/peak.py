@@ -62,7 +62,8 @@ def worst_moment(
     in_block = B * (2 * shape.mlp * size + D * weight_size) + D * shape.mlp * weight_size
     if stores_scores:
         freed = B * (4 * shape.mlp + 2 * D) * size  # the MLP has gone backward by then
-        in_block = max(in_block, 2 * 4 * B * shape.heads * T - freed)  # two gradients of the scores
+        # Two gradients of the scores, and a product that CUDA's softmax makes between them.
+        in_block = max(in_block, 3 * 4 * B * shape.heads * T - freed)
     in_block += table if shape.tied else 0  # the head's gradient waits for the embedding's
     moments = [
         (blocks + head, loss_gradients),  # the loss

@@ -8,8 +8,7 @@ from lib._numbers import plain_numbers
 from lib._report import Report, dtype_name
 from lib._units import si
 from lib.datasheet import Card
-from lib.kinds import GRADIENTS
-from lib.predict._verdict import MemoryVerdict, duration
+from lib.predict._verdict import duration, memory_verdict
 from lib.predict.napkin import training_days
 
 _ARITHMETIC, _TRAFFIC = "arithmetic", "memory traffic"
@@ -21,7 +20,7 @@ class Plan:
     """What `plan` returns."""
 
     days: float
-    verdict: str  # "fits", "close" or "does not fit"
+    verdict: str  # "fits", "close", "does not fit", or "cannot tell" if the report has a doubt
     floor_seconds: float  # of one step, with no operator faster than the card's roofline
     floor_by_component: dict[str, dict[str, float]]  # seconds under each limit
     _text: str
@@ -39,7 +38,7 @@ def plan(
     report: Report,
     *,
     steps: float,
-    card: str | Card = datasheet.H100,
+    card: str | Card | None = None,
     cards: int = 1,
     mfu: float = 0.5,
     dtype: object = None,
@@ -47,9 +46,10 @@ def plan(
     """The time and memory of a run that repeats one traced step.
 
     Args:
-        report: What `lib.measure.account` returned.
+        report: From `lib.measure.account`, or from a simulated card.
         steps: The number of such steps in the whole run. The cards share them out.
-        card: A name in `lib.datasheet.names()`, or a `Card` of your own.
+        card: A name in `lib.datasheet.names()`, or a `Card` of your own. By default it is the
+            simulated card that made the report, or else an H100.
         cards: The number of cards. Each holds the whole model and, if there are several, DDP's
             buckets, which are a second copy of the gradients.
         mfu: The share of the peak that each card reaches. With recomputation, it is an HFU. If
@@ -59,7 +59,7 @@ def plan(
     """
     if not (steps > 0 and cards >= 1):
         raise ValueError(f"steps and cards must be positive, not {steps} and {cards}")
-    card = datasheet.find(card)
+    card = datasheet.find(card or report.card or datasheet.H100)
     if report.needs_flash_attention and not card.flash_attention:
         raise ValueError(
             f"This trace used flash attention, which {card.name} lacks, so that card would store "
@@ -75,19 +75,20 @@ def plan(
     days = max(training_days(flops, cards, peak, mfu), floor_seconds * steps / cards / 86_400)
     highest = report.flops / peak / floor_seconds if floor_seconds else 1
     main = dict.fromkeys(priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE)
-    memory = _memory_verdict(report, card, cards)
+    memory = memory_verdict(report, card, cards)
     buckets = " and DDP's buckets" if cards > 1 else ""
     lines = [
         f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} at "
         f"{min(mfu, highest):.0%} of its {' and '.join(main)} peak{'s' * (len(main) > 1)}",
         _floor_line(by_limit, highest, mfu),
         report.uncounted_text,
-        str(memory),
+        report.doubt or str(memory),
         f"Assumes that each card holds the whole model{buckets}, and "
         "never waits for the others"
         + ("" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"),
     ]
-    return Plan(days, memory.word, floor_seconds, floor, "\n".join(filter(None, lines)))
+    verdict = "cannot tell" if report.doubt else memory.word
+    return Plan(days, verdict, floor_seconds, floor, "\n".join(filter(None, lines)))
 
 
 def _share_of_flops(report: Report) -> dict[str, float]:
@@ -137,12 +138,3 @@ def _floor_line(by_limit: Counter[str], highest: float, mfu: float) -> str:
         f"limited by {limit}. So the MFU is at most {highest:.0%}"
         + (f", and {mfu:.0%} is out of reach" if mfu > highest else "")
     )
-
-
-def _memory_verdict(report: Report, card: Card, cards: int) -> MemoryVerdict:
-    """A trace does not see a kernel's scratch space, so the margin is at least 5%."""
-    buckets = max(report.timeline.get(GRADIENTS, [0])) if cards > 1 else 0
-    reserved = report.reserved_bytes or 1.15 * report.peak_bytes
-    margin = max(reserved, 1.05 * report.peak_bytes)
-    total = datasheet.total_memory_bytes(card)
-    return MemoryVerdict(report.peak_bytes + buckets, margin + buckets, total)

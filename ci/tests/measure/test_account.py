@@ -207,11 +207,11 @@ def test_a_parameters_hooks_and_attributes_come_along():
 @pytest.mark.parametrize(
     "loss_fn",
     [
-        lambda model, x: model(x).sum() / x.max().item(),
+        lambda model, x: model(x)[: int(x.max())].sum(),
         lambda model, x: model(x).sum() if x.sum() > 0 else None,
         lambda model, x: model(x)[x[:, 0] > 0].sum(),
         lambda model, x: model(x).sum() * x.numpy().max(),
-        lambda model, x: model(x).sum() * x.tolist()[0][0],
+        lambda model, x: model(x).sum() if x.max().item() > 1 else None,
         lambda model, x: model(x).sum() * len(x.unique()),
     ],
 )
@@ -223,10 +223,17 @@ def test_reading_a_value_names_the_line_and_the_way_round(loss_fn, kernels):
     assert source.strip() in str(raised.value)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
-def test_naming_a_device_that_is_not_there_is_explained():
-    with pytest.raises(TraceError, match="device that this machine lacks"):
-        account(*changed(mlp(2), lambda model: model.to("cuda")))
+@pytest.mark.parametrize("kernels", ["cpu", "cuda"])
+def test_code_that_names_cuda_or_logs_its_loss_costs_the_same(kernels):
+    def loss_fn(model, x):
+        loss = squares(model, x.cuda())
+        logged.append(f"{loss.item():.3f}")
+        return loss
+
+    logged, step = [], changed(mlp(512, loss_fn), lambda model: model.to("cuda"))
+    report, plain = account(*step, kernels=kernels), account(*mlp(512), kernels=kernels)
+    assert (report.at_peak, report.flops) == (plain.at_peak, plain.flops)
+    assert logged == ["<simulated>"] * 2 and "2 values read from the card" in str(report)
 
 
 def test_other_errors_are_the_readers_own():

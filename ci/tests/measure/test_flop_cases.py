@@ -1,6 +1,6 @@
 """Awkward cases whose FLOPs were derived by formula, on real and on traced tensors."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lib.measure import count_flops
-from lib.measure._tracer.fake_mode import FakeMode
+from lib.measure import count_flops, simulated_card
 
 data, leaf = torch.randn, partial(torch.randn, requires_grad=True)
 
@@ -102,7 +101,15 @@ CASES = {  # name: (the forward pass, its FLOPs, the FLOPs with the backward pas
     "grouped_mm": (grouped, 131_072, 393_216),
     "bilinear": (lambda: nn.Bilinear(16, 16, 8)(data(4, 16), data(4, 16)), 17_408, None),
 }
-real_and_traced = pytest.mark.parametrize("tensors", [nullcontext, FakeMode])
+
+
+@contextmanager
+def on_the_card():
+    with simulated_card(), torch.device("cuda"):
+        yield
+
+
+real_and_traced = pytest.mark.parametrize("tensors", [nullcontext, on_the_card])
 
 
 @real_and_traced
@@ -113,7 +120,7 @@ def test_case(name, tensors):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dropout", "tensors"), [(0.0, FakeMode), (0.1, FakeMode), (0.0, nullcontext)]
+    ("dropout", "tensors"), [(0.0, on_the_card), (0.1, on_the_card), (0.0, nullcontext)]
 )
 def test_gpt2(dropout, tensors):
     """Real tensors take seconds. "attention, dropout" has real ones for the other kernel."""

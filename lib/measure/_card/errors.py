@@ -1,6 +1,5 @@
-"""Turn what goes wrong in a trace into a short error that says what to change."""
+"""Turn what goes wrong in `account` into a short error that says what to change."""
 
-import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +7,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 
 from lib.measure._errors import TraceError, naming_the_version
 
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-_NO_VALUES = ("meta tensor", "meta device", "tensor subclasses", "data-dependent", "unallocated")
-_NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")
 _TORCH, _INSTRUMENTS = Path(torch.__file__).parent, Path(__file__).parents[1]
+_OPERATORS = Path(__file__).with_name("operators.py"), Path(__file__).with_name("functions.py")
 
 
 def require_traceable(model: object) -> None:
@@ -55,11 +51,6 @@ def loss_in(output: object) -> Tensor:
 @contextmanager
 def explaining_errors() -> Iterator[None]:
     """An error that torch raises becomes a TraceError. One from the reader's own code stays."""
-
-    def hide(_: logging.LogRecord) -> bool:
-        return False
-
-    fake_tensor.log.addFilter(hide)  # it logs a long traceback of every error
     try:
         with naming_the_version():
             yield
@@ -72,25 +63,15 @@ def explaining_errors() -> Iterator[None]:
         AttributeError,
     ) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, _NEEDS_VALUES) or any(w in str(error) for w in _NO_VALUES + _NO_GPU):
-            raise TraceError(
-                f"{_where(frames, 'needs real values or a real device')}\n"
-                "account() traces shapes and has neither. Do not name a device that this machine "
-                "lacks. Use torch.where in place of a branch or a boolean mask, skip .item(), and "
-                "tell nn.Transformer layers is_causal. Or run a smaller copy for real, under "
-                "count_flops() and track_memory()."
-            ) from None
-        if isinstance(error, TraceError) or not _is_within(frames[-1], _TORCH):
+        if isinstance(error, TraceError) or not _is_within(frames[-1], _TORCH, *_OPERATORS):
             raise
         raise TraceError(
-            f"{_where(frames, 'failed')}\n{type(error).__name__}: {str(error).strip():.300}\n"
+            f"{_where(frames)}\n{type(error).__name__}: {str(error).strip():.300}\n"
             "Check that the batch has the shapes and dtypes that the model and the loss expect."
         ) from None
-    finally:
-        fake_tensor.log.removeFilter(hide)
 
 
-def _where(frames: traceback.StackSummary, what: str) -> str:
+def _where(frames: traceback.StackSummary) -> str:
     """The reader's last line in the traceback, and the layer or optimizer that it called."""
     plumbing = _TORCH, _INSTRUMENTS, Path(traceback.__file__).with_name("contextlib.py")
     theirs = [each for each in frames if not _is_within(each, *plumbing)]
@@ -98,7 +79,7 @@ def _where(frames: traceback.StackSummary, what: str) -> str:
     frame = (theirs or torchs or frames)[-1]
     deeper = bool(torchs) and frames.index(torchs[-1]) > frames.index(frame)
     inside = f", in torch's {Path(torchs[-1].filename).stem}.{torchs[-1].name}" if deeper else ""
-    return f"{frame.filename}, line {frame.lineno}, {what}{inside}:\n    {frame.line}"
+    return f"{frame.filename}, line {frame.lineno}, failed{inside}:\n    {frame.line}"
 
 
 def _is_within(frame: traceback.FrameSummary, *folders: Path) -> bool:

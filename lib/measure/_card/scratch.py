@@ -1,36 +1,38 @@
-"""What real kernels allocate and fake ones do not, for the cases common in training."""
+"""What real kernels allocate and meta ones do not, for the cases common in training."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from lib.measure._watch import Run
 
 aten = torch.ops.aten
 # These return one number, but in a storage with room for every element's loss.
 _OVERSIZED = (aten.mse_loss, aten.smooth_l1_loss, aten.binary_cross_entropy, aten.soft_margin_loss)
 
 
-def run_with_scratch(
-    kernels: str, run: Run, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+def add_scratch(
+    empty: Callable[..., Tensor], on_cuda: bool, op: Any, args: Any, result: Any
 ) -> Any:
-    """`run` a fake operator, and then the allocations that only the real one would make."""
-    kind, result = getattr(op, "overloadpacket", None), run(op, args, kwargs)
+    """Make the allocations that only the real kernel would, and return its real result.
+
+    `empty(shape, dtype)` allocates on the card.
+    """
+    kind = op.overloadpacket
     if kind in _OVERSIZED and result.ndim == 0:
-        result = run(aten.new_empty.default, (result, args[0].shape), {}).as_strided((), ())
-    if (
-        kind is aten.native_layer_norm
-        and args[2] is not None
-        and args[2].itemsize > result[1].itemsize
-    ):
-        rows = (
-            run(aten.empty_like.default, (each,), {"dtype": args[2].dtype}) for each in result[1:]
-        )
-        result = (result[0], *rows)  # each row's mean and scale are as wide as the weights
-    if nbytes := _scratch(kind, args, result) or (kernels == "cpu" and _cpu_scratch(kind, args)):
-        run(aten.empty.memory_format, ([nbytes],), {"dtype": torch.uint8})  # freed at once
+        result = empty(args[0].shape, result.dtype).as_strided((), ())
+    if on_cuda and kind is aten.mkldnn_rnn_layer and torch.is_grad_enabled():
+        # cuDNN keeps at least an LSTM's four gates and its cell, for each step.
+        result = (*result[:3], empty([5 * result[0].nbytes], torch.uint8))
+    extra = _cuda_scratch(kind, args) if on_cuda else _cpu_scratch(kind, args)
+    if nbytes := _scratch(kind, args, result) or extra:
+        empty([nbytes], torch.uint8)  # freed at once
     return result
+
+
+def _cuda_scratch(kind: Any, args: tuple[Any, ...]) -> int:
+    """Softmax's backward kernel first multiplies the gradient by the output."""
+    return args[0].nbytes if kind is aten._softmax_backward_data else 0
 
 
 def _scratch(kind: Any, args: tuple[Any, ...], result: Any) -> int:

@@ -1,0 +1,235 @@
+"""Stand-ins for torch.cuda, and for the other parts of torch that would reach a real device."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.parallel.comm
+from torch import accelerator, cuda
+from torch.nn.attention import flex_attention
+from torch.utils.data import dataloader
+
+from lib.datasheet import Card, find, total_memory_bytes
+from lib.measure import _timing
+from lib.measure._card.memory import CardMemory
+from lib.measure._card.placeholder import Placeholder
+from lib.measure._card.replacements import THREAD, answer, attribute, replaces
+from lib.measure._card.tensors import CUDA
+
+if TYPE_CHECKING:
+    from lib.measure._card.simulation import Simulation
+
+
+class _StreamOrEvent:
+    """All work is done at once, and none of it takes a time that we could know."""
+
+    device, device_index, cuda_stream = CUDA, 0, 0
+
+    def _self(self, *_: object, **__: object) -> "_StreamOrEvent":
+        return self
+
+    record = record_event = wait = wait_event = wait_stream = synchronize = __enter__ = _self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def elapsed_time(self, _: object) -> float:
+        return Placeholder()
+
+
+_STREAM = _StreamOrEvent()
+answer(cuda, "is_available is_initialized", True)
+answer(cuda, "device_count", 1)
+answer(cuda, "current_device _exchange_device _maybe_exchange_device initial_seed", 0)
+answer(cuda, "init _lazy_init _lazy_call synchronize set_stream ipc_collect")
+answer(cuda, "is_current_stream_capturing", False)
+answer(cuda, "current_stream default_stream", _STREAM)
+answer(cuda, "get_arch_list", [])
+answer(cuda, "get_rng_state", torch.zeros(16, dtype=torch.uint8))
+answer(cuda.nvtx, "range_push range_pop range_start range_end mark")
+answer(cuda.Stream, "__new__", _STREAM)
+answer(cuda.Event, "__new__", _STREAM)
+answer(accelerator, "current_accelerator", torch.device("cuda"))
+answer(accelerator, "current_device_index", 0)
+answer(accelerator, "current_stream", _STREAM)
+answer(accelerator, "synchronize set_stream set_device_index")
+answer(torch.backends.cuda, "is_built", True)
+answer(torch.backends.mps, "is_available", False)
+answer(torch.nn.RNNBase, "flatten_parameters")
+answer(torch.jit._trace, "_check_trace")  # it compares values
+answer(_timing, "median_seconds matmul_ceiling copy_bandwidth", Placeholder())
+
+
+def _card(simulation: "Simulation") -> Card:
+    return simulation.card or find("A100")
+
+
+@replaces(cuda, "set_device")
+def _set_device(_: object, __: object, device: Any) -> None:
+    torch.empty(0, device=device)  # which refuses any other card
+
+
+@replaces(cuda, "get_device_properties")
+def _properties(simulation: "Simulation", *_: object, **__: object) -> SimpleNamespace:
+    card = _card(simulation)
+    major, minor = card.capability or (8, 0)
+    return SimpleNamespace(
+        name=card.name,
+        major=major,
+        minor=minor,
+        total_memory=total_memory_bytes(card),
+        multi_processor_count=card.multiprocessors,
+        warp_size=32,
+    )
+
+
+@replaces(cuda, "is_bf16_supported")
+def _has_bfloat16(simulation: "Simulation", _: object, including_emulation: bool = True) -> bool:
+    return including_emulation or _card(simulation).bfloat16 is not None
+
+
+@replaces(cuda.CUDAGraph, "__new__")
+def _graph(simulation: "Simulation", *_: object, **__: object) -> None:
+    raise simulation.refusal("uses CUDA graphs, which are not simulated")
+
+
+@replaces(flex_attention, "_validate_device")
+def _flex_attention(simulation: "Simulation", *_: object) -> None:
+    raise simulation.refusal("uses flex_attention, which is not simulated")
+
+
+def _memory(simulation: "Simulation") -> CardMemory:
+    if not simulation.memory:
+        raise simulation.refusal("asks about the card's memory", "Use simulated_card for that.")
+    if simulation.modules.repeats:
+        simulation.modules.repeats.forget()
+    simulation.recorder.record.note_releases()
+    return simulation.memory
+
+
+def _calls(method: Any, owner: Any, names: str) -> None:
+    replaces(owner, names)(lambda simulation, *_, **__: method(_memory(simulation)))
+
+
+_calls(CardMemory.statistics, cuda.memory, "memory_stats_as_nested_dict")
+_calls(CardMemory.reset_totals, cuda.memory, "reset_accumulated_memory_stats")
+_calls(lambda memory: (memory.free, memory.total), cuda.memory, "mem_get_info")
+_calls(lambda memory: (memory.free, memory.total), accelerator, "get_memory_info")
+_calls(lambda memory: memory.history.snapshot(memory), cuda.memory, "_snapshot")
+_calls(lambda memory: memory.history.snapshot(memory)["segments"], cuda.memory, "memory_snapshot")
+_calls(lambda _: cuda.memory_stats(), accelerator, "memory_stats")
+_calls(CardMemory.reset_peaks, cuda.memory, "reset_peak_memory_stats")
+_calls(CardMemory.reset_peaks, accelerator, "reset_peak_memory_stats")
+
+
+@replaces(accelerator, "empty_cache")
+@replaces(cuda.memory, "empty_cache")
+def _empty_cache(simulation: "Simulation", _: object) -> None:
+    if simulation.memory:
+        simulation.recorder.record.note_releases()
+        simulation.memory.empty_cache()
+
+
+@replaces(cuda.memory, "_record_memory_history")
+def _record_history(simulation: "Simulation", _: object, *args: Any, **kwargs: Any) -> None:
+    _memory(simulation).history.switch(*args, **kwargs)
+
+
+@replaces(cuda.memory, "set_per_process_memory_fraction")
+def _limit(simulation: "Simulation", _: object, fraction: float, device: object = None) -> None:
+    memory = _memory(simulation)
+    memory.capacity = min(fraction * memory.total, memory.free + memory.reserved)
+
+
+@replaces(torch.nn.parallel.comm, "scatter")
+def _scatter(_: object, __: object, x: torch.Tensor, *___: object, **____: object) -> Any:
+    """For DataParallel, which has one card."""
+    return (x.to(CUDA),)
+
+
+@replaces(torch.nn.modules.transformer, "_detect_is_causal_mask")
+def _is_causal(
+    _: object, __: object, mask: object, is_causal: Any = None, size: Any = None
+) -> bool:
+    """It compares the mask's values. Attention takes about the same memory either way."""
+    return is_causal is True
+
+
+@replaces(dataloader._BaseDataLoaderIter, "__init__")
+def _start_loading(_: object, original: Any, iterator: Any, loader: Any) -> None:
+    original(iterator, loader)
+    iterator._pin_memory &= loader.num_workers == 0  # a thread would pin, and it has no card
+
+
+def generators() -> AbstractContextManager[None]:
+    """`torch.Generator("cuda")` gives one of the CPU's. It must stay a class, for `isinstance`."""
+    return attribute(torch, "Generator", _Generator)
+
+
+class _MakesGenerators(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if THREAD.simulation else device)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+_Generator = _MakesGenerators("Generator", (), {"__module__": "torch"})
+
+
+class Settings:
+    """The global settings that CUDA code changes. Inside the block they are the card's own."""
+
+    def __init__(self) -> None:
+        self._inside: Any = None
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        outside = _get_settings()
+        _set_settings(self._inside or outside)
+        try:
+            yield
+        finally:
+            self._inside = _get_settings()
+            _set_settings(outside)
+
+
+_BACKENDS: Any = torch.backends
+_PRECISIONS = [
+    _BACKENDS.cuda.matmul,
+    _BACKENDS.mkldnn.matmul,
+    _BACKENDS.cudnn.conv,
+    _BACKENDS.cudnn.rnn,
+]
+
+
+def _get_settings() -> dict[str, Any]:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    precisions = [each.fp32_precision for each in _PRECISIONS]
+    return dict(
+        device=context and context.device,
+        precisions=precisions,
+        benchmark=_BACKENDS.cudnn.benchmark,
+    )
+
+
+def _set_settings(settings: dict[str, Any]) -> None:
+    now = _get_settings()
+    if now["device"] != settings["device"]:
+        torch.set_default_device(settings["device"])
+    if now["precisions"] != (precisions := settings["precisions"]):
+        # torch keeps its older switches beside these, and raises if the two disagree.
+        name = {"tf32": "high", "bf16": "medium"}.get(precisions[1], "high")
+        torch.set_float32_matmul_precision(name if precisions[0] == "tf32" else "highest")
+        _BACKENDS.cudnn.allow_tf32 = precisions[2] == "tf32"
+        for backend, precision in zip(_PRECISIONS, precisions, strict=True):
+            backend.fp32_precision = precision
+    torch._C._set_cudnn_benchmark(settings["benchmark"])

@@ -1,0 +1,182 @@
+"""The caching allocator on a card that can fill up, with the statistics that torch.cuda reports."""
+
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+from lib.datasheet import CONTEXT_BYTES, Card, total_memory_bytes
+from lib.measure._allocator import Allocator, Pool, round_up
+from lib.measure._card.snapshot import History
+
+_COUNTS = "allocation segment active inactive_split".split()
+_BYTES = "allocated_bytes reserved_bytes active_bytes inactive_split_bytes requested_bytes".split()
+_SAME_AS = {"active": "allocation", "active_bytes": "allocated_bytes"}  # there is only one stream
+_FIELDS = "current", "peak", "allocated", "freed"
+
+
+class CardMemory(Allocator):
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self._card, self.total = card, total_memory_bytes(card)
+        self.capacity: float = self.total - CONTEXT_BYTES
+        self.history = History()
+        self.requested: dict[Hashable, int] = {}
+        self._stats: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+        self._segments: dict[int, int] = {}  # the end of each, by its start
+        self._retries = self._failures = self._most_reserved = 0
+        self.when_full: Callable[[torch.OutOfMemoryError], None] = _raise
+
+    def request(self, tensor: Hashable, nbytes: int) -> None:
+        old, old_bytes = self.in_use.get(tensor), self.requested.get(tensor, 0)
+        if not self.reserved:  # torch reads its settings at the first allocation
+            settings = os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF", "")
+            super().__init__(expandable="expandable_segments:True" in settings.replace(" ", ""))
+        super().request(tensor, nbytes)
+        self.requested.pop(tensor, None)
+        if nbytes:
+            self.requested[tensor] = nbytes
+            self._count_block(*self.in_use[tensor], nbytes, sign=1)
+        if old:
+            self._count_block(*old, old_bytes, sign=-1)
+
+    def _count_block(self, pool: Pool, start: int, end: int, requested: int, sign: int) -> None:
+        self._count("allocation", pool, sign)
+        self._count("allocated_bytes", pool, sign * (end - start))
+        self._count("requested_bytes", pool, sign * requested)
+        for action in ["alloc"] if sign > 0 else ["free_requested", "free_completed"]:
+            self.history.add(action, start, requested)
+
+    def _count(self, name: str, pool: Pool, change: int) -> None:
+        for stat in (self._stats[name, "all"], self._stats[name, pool.name]):
+            stat[0] += change
+            if stat[0] > stat[1]:
+                stat[1] = stat[0]
+            stat[2 if change > 0 else 3] += abs(change)
+
+    def grow(self, pool: Pool, size: int) -> None:
+        """A full card gives its empty segments back to CUDA, and tries again."""
+        if self.reserved + self.growth_for(pool, size) > self.capacity:
+            self._retries += 1
+            self._most_reserved = max(
+                self._most_reserved, self.reserved + self.growth_for(pool, size)
+            )
+            self.empty_cache()
+        if self.reserved + (nbytes := self.growth_for(pool, size)) > self.capacity:
+            self._failures += 1
+            self.history.add("oom", 0, size, device_free=self.free)
+            self.when_full(
+                torch.OutOfMemoryError(self._message(size if self.expandable else nbytes))
+            )
+            self.capacity = math.inf  # the command goes on, to find how much the run needs
+        super().grow(pool, size)
+        self._most_reserved = max(self._most_reserved, self.reserved)
+        self._segments[pool.top - nbytes] = pool.top
+        self._count_segment("segment_alloc", pool, pool.top - nbytes, nbytes)
+
+    def empty_cache(self) -> None:
+        for pool in (self.large, self.small):
+            for start, end in list(pool.end_of.items()):
+                first, last = self._releasable(pool, start, end)
+                if first < last:
+                    pool.remove(start)
+                    for rest in [(start, first), (last, end)]:
+                        if rest[0] < rest[1]:
+                            pool.give(*rest)
+                    self._segments.pop(first, None)
+                    self.reserved -= last - first
+                    self._count_segment("segment_free", pool, first, first - last)
+
+    def _releasable(self, pool: Pool, start: int, end: int) -> tuple[int, int]:
+        """The part of a free block that could go back to CUDA."""
+        if self.expandable:
+            return round_up(start, pool.page_bytes), end - end % pool.page_bytes
+        return (start, end) if self._segments.get(start) == end else (start, start)
+
+    def _count_segment(self, action: str, pool: Pool, start: int, change: int) -> None:
+        self._count("segment", pool, 1 if change > 0 else -1)
+        self._count("reserved_bytes", pool, change)
+        self.history.add(action, start, abs(change))
+
+    def use_cublas(self, in_backward: bool) -> None:
+        """Each thread keeps a workspace from its first matmul on. Backward passes have a thread."""
+        if (workspace := ("cuBLAS", in_backward)) not in self.in_use:
+            parts = re.findall(r":(\d+):(\d+)", os.getenv("CUBLAS_WORKSPACE_CONFIG", ""))
+            default = (
+                32 * 1024 if (self._card.capability or (8, 0)) >= (9, 0) else 2 * 4096 + 8 * 16
+            )
+            self.request(
+                workspace, 1024 * (sum(int(a) * int(b) for a, b in parts) if parts else default)
+            )
+
+    @property
+    def free(self) -> int:
+        return max(0, self.total - CONTEXT_BYTES - self.reserved)
+
+    def reserved_with_room(self, requests: Iterable[tuple[int, int]]) -> int:
+        """The most that was reserved, or would have been if the card had never been full."""
+        roomy = Allocator(self.expandable)
+        for request in requests if self._retries else []:
+            roomy.request(*request)
+        return max(roomy.reserved, self._most_reserved)
+
+    def statistics(self) -> dict[str, Any]:
+        for pool in (self.large, self.small):  # their peaks are the highest that have been read
+            free = pool.end_of.items()
+            split = [b - a for a, b in free if not self.expandable and self._segments.get(a) != b]
+            for name, now in {
+                "inactive_split": len(split),
+                "inactive_split_bytes": sum(split),
+            }.items():
+                self._count(name, pool, now - self._stats[name, pool.name][0])
+        stats: dict[str, Any] = {
+            name: {
+                pool: dict(zip(_FIELDS, self._stats[_SAME_AS.get(name, name), pool], strict=True))
+                for pool in ("all", "small_pool", "large_pool")
+            }
+            for name in _COUNTS + _BYTES
+        }
+        stats |= dict.fromkeys(
+            ["oversize_allocations", "oversize_segments"], dict.fromkeys(_FIELDS, 0)
+        )
+        _, _, made, freed = self._stats["segment", "all"]
+        stats |= dict(num_device_alloc=made, num_device_free=freed, num_sync_all_streams=0)
+        return stats | dict(
+            num_alloc_retries=self._retries, num_ooms=self._failures, max_split_size=-1
+        )
+
+    def reset_peaks(self) -> None:
+        for stat in self._stats.values():
+            stat[1] = stat[0]
+
+    def reset_totals(self) -> None:
+        for stat in self._stats.values():
+            stat[2:] = 0, 0
+
+    def _message(self, nbytes: int) -> str:
+        allocated = self._stats["allocated_bytes", "all"][0]
+        return (
+            f"CUDA out of memory. Tried to allocate {_size(nbytes)}. GPU 0 has a total capacity of "
+            f"{_size(self.total)} of which {_size(self.free)} is free. Including non-PyTorch "
+            f"memory, this process has {_size(self.total - self.free)} memory in use. Of the "
+            f"allocated memory {_size(allocated)} is allocated by PyTorch, and "
+            f"{_size(self.reserved - allocated)} is reserved by PyTorch but unallocated. If "
+            "reserved but unallocated memory is large try setting "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation. "
+            f"(This {self._card.name} is simulated.)"
+        )
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _size(nbytes: int) -> str:
+    for power, unit in [(30, "GiB"), (20, "MiB"), (10, "KiB")]:
+        if nbytes > 2**power:
+            return f"{nbytes / 2**power:.2f} {unit}"
+    return f"{nbytes} bytes"

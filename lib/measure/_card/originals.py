@@ -1,0 +1,93 @@
+"""Keep the reader's own modules, parameters and optimizers from being changed.
+
+One that is older than the card has two states: its own outside the block, and another inside.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lib.measure._card.replacements import replaces
+
+if TYPE_CHECKING:
+    from lib.measure._card.simulation import Simulation
+
+
+class Originals:
+    def __init__(self) -> None:
+        self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._other_state = WeakIdKeyDictionary()
+
+    def is_new(self, made: object) -> None:
+        self._seen[id(made)] = made
+
+    def set_aside(self, owner: Any) -> None:
+        """Call it before `owner` changes. It does nothing if that is new, or set aside already."""
+        if id(owner) in self._seen:
+            return
+        self._seen[id(owner)] = owner
+        self._other_state[owner] = state = _state_of(owner)
+        if not isinstance(owner, Tensor):
+            vars(owner).update(_with_new_containers(state))
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for owner, state in list(self._other_state.items()):
+            self._other_state[owner] = _state_of(owner)
+            if isinstance(owner, Tensor):
+                owner.grad, owner.requires_grad = None, False
+                owner.data, owner.requires_grad, owner.grad = state
+            else:
+                vars(owner).clear()
+                vars(owner).update(state)
+
+
+def _state_of(owner: Any) -> Any:
+    if not isinstance(owner, Tensor):
+        return dict(vars(owner))
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return owner.data, owner.requires_grad, owner.grad
+
+
+def _with_new_containers(value: Any) -> Any:
+    if type(value) in (list, set):
+        return type(value)(map(_with_new_containers, value))
+    if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+        copied = copy.copy(value)
+        copied.update({name: _with_new_containers(each) for name, each in value.items()})
+        return copied
+    return value
+
+
+@replaces(Optimizer, "__init__ __setstate__")
+@replaces(nn.Module, "__init__ __setstate__")
+def _make(simulation: "Simulation", original: Any, made: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not vars(made) or original.__name__ == "__init__":
+        simulation.originals.is_new(made)
+        if isinstance(made, Optimizer):
+            simulation.recorder.optimizers[made] = None
+    original(made, *args, **kwargs)
+
+
+@replaces(Optimizer, "load_state_dict add_param_group")
+@replaces(nn.Module, "__setattr__ __delattr__ add_module register_parameter register_buffer")
+def _change(
+    simulation: "Simulation", original: Any, owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        simulation.originals.set_aside(owner)
+    return original(owner, *args, **kwargs)

@@ -1,0 +1,164 @@
+"""Skip a call of a model that only repeats the last ones, as in accumulation or an evaluation.
+
+Such a call cannot raise the peak, if it starts from the same memory. Its operators are copied from
+the last real call, and its outputs are made anew.
+"""
+
+import io
+import math
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from lib._report import TracedOperator
+from lib.measure._card import values
+from lib.measure._card.tensors import CARD, Layout, is_on_card
+
+if TYPE_CHECKING:
+    from lib.measure._card.simulation import Simulation
+
+# Bytes by which memory may have grown since the last call, and since the last real one.
+_STEADY, _DRIFT = 2**12, 2**18
+
+
+@dataclass
+class _Call:
+    held: int  # bytes, at its start
+    gradients: int  # how many there were then
+    forward: list[TracedOperator]
+    backward: list[TracedOperator] | None = None
+    output: bytes = b""  # pickled without its tensors, which are these
+    tensors: list[tuple[Layout, bool]] = field(default_factory=list)
+    is_typical: bool = False  # whether it ran the same operators as the one before
+    is_steady: bool = False  # whether the next one started from the same memory
+    backward_start: int | None = None
+
+
+class Repeats:
+    def __init__(self, simulation: "Simulation") -> None:
+        self._simulation = simulation
+        self._calls: dict[Any, _Call] = {}
+        self._held: dict[Any, int] = {}
+        self._awaiting_backward: list[tuple[_Call, nn.Module]] = []
+
+    def forget(self) -> None:
+        self._calls.clear()
+
+    def optimizer_has_stepped(self) -> None:
+        self._held.clear()
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
+        simulation, recorder = self._simulation, self._simulation.recorder
+        if (key := _key(module, args, kwargs)) is None:
+            return forward()
+        held, last = recorder.record.held, self._calls.get(key)
+        gradients = _gradients(module)
+        if last and last.gradients == gradients and abs(held - last.held) <= _DRIFT:
+            last.is_steady |= abs(held - self._held.get(key, math.inf)) <= _STEADY
+            is_whole = last.backward is not None or not any(trained for _, trained in last.tensors)
+            if last.is_typical and last.is_steady and is_whole:
+                self._held[key] = held
+                return self._skip(last)
+        start, shapes = len(recorder.operators), simulation.value_dependent_shapes
+        self._held[key], output = held, forward()
+        call = self._calls[key] = _Call(held, gradients, recorder.operators[start:])
+        with suppress(pickle.PicklingError, TypeError, AttributeError):
+            self._note_the_output(call, module, output)
+            is_alike = last is not None and last.forward == call.forward
+            call.is_typical = is_alike and shapes == simulation.value_dependent_shapes
+        return output
+
+    def _note_the_output(self, call: _Call, module: nn.Module, output: Any) -> None:
+        operators, found = self._simulation.recorder.operators, list[Tensor]()
+
+        def backward_begins(*_: object) -> None:
+            call.backward_start = call.backward_start or len(operators)
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, x: Any) -> int | None:
+                if not is_on_card(x):
+                    return None
+                if not any(x is each for each in found):
+                    found.append(x)
+                return [id(each) for each in found].index(id(x))
+
+        try:
+            Pickler(file := io.BytesIO()).dump(output)
+            call.output = file.getvalue()
+            call.tensors = [(Layout.of(x), x.requires_grad) for x in found]
+            if nodes := [x.grad_fn for x in found if x.grad_fn]:
+                self._awaiting_backward.append((call, module))
+                for node in nodes:
+                    node.register_prehook(backward_begins)
+        finally:
+            found.clear()  # the class holds it until the next garbage collection
+
+    def backward_has_ended(self) -> None:
+        """A pass that makes new gradients must be run. So must one that two calls shared."""
+        calls, self._awaiting_backward = self._awaiting_backward, []
+        for call, module in calls if len(calls) == 1 else []:
+            if call.backward_start and call.gradients == _gradients(module):
+                call.backward = self._simulation.recorder.operators[call.backward_start :]
+
+    def _skip(self, call: _Call) -> Any:
+        recorder = self._simulation.recorder
+        self._simulation.note("Calls of the model that repeat earlier ones were counted, not run.")
+        start, trained = len(recorder.operators), torch.zeros((), device="cpu", requires_grad=True)
+        tensors = list(_Skipped.apply(trained, call, recorder))
+        recorder.operators[start:] = call.forward
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> Tensor:
+                return tensors[number]
+
+        try:
+            return Unpickler(io.BytesIO(call.output)).load()
+        finally:
+            tensors.clear()
+
+
+class _Skipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, call: _Call, recorder: Any) -> tuple[Tensor, ...]:
+        ctx.call, ctx.recorder = call, recorder
+        ctx.set_materialize_grads(False)
+        made = [
+            torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device=CARD)
+            for x, _ in call.tensors
+        ]
+        ctx.mark_non_differentiable(
+            *(x for x, (_, trained) in zip(made, call.tensors, strict=True) if not trained)
+        )
+        return tuple(made)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        ctx.recorder.operators += ctx.call.backward
+        return None, None, None
+
+
+def _gradients(module: nn.Module) -> int:
+    with torch._C.DisableTorchFunction():
+        return sum(p.grad is not None for p in module.parameters())
+
+
+def _key(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """What makes two calls alike, or None if they might differ in a way that we cannot see."""
+    leaves, structure = tree_flatten((args, kwargs))
+    parts: list[Any] = [id(module), module.training, str(structure), torch.is_grad_enabled()]
+    parts += [torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda")]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        for x in leaves:
+            if is_on_card(x) and not x.requires_grad:  # a mask with no padding takes another path
+                parts += [Layout.of(x), values.is_known(x) and bool(values.real(x).all())]
+            elif isinstance(x, int | float | str | None):
+                parts.append(x)
+            else:
+                return None
+    return tuple(parts)

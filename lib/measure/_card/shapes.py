@@ -1,0 +1,111 @@
+"""What an operator returns, by torch's meta kernels. Layers repeat, so each answer is kept."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lib.measure._card.bytes_moved import bytes_moved
+from lib.measure._card.tensors import Layout, tensors_in, with_each_tensor
+
+aten = torch.ops.aten
+_META, _MOST_OUTCOMES = torch.device("meta"), 50_000
+# The real kernels of these refuse a mixture of dtypes, and their meta kernels do not.
+_ONE_DTYPE = {aten.mm, aten.addmm, aten.bmm, aten.convolution}
+# These have no meta kernel. Each gives a tensor like its first argument.
+_SAMPLERS = {aten._sample_dirichlet, aten._dirichlet_grad, aten._standard_gamma_grad, aten.binomial}
+
+
+class Input(NamedTuple):
+    """A result that is one of the operator's own tensors."""
+
+    number: int
+
+
+class Outcome(NamedTuple):
+    result: Any  # with a Layout or an Input for each tensor
+    new: list[Layout]
+    written: list[int]  # the numbers of the inputs that it changes
+    resized: dict[int, Layout]
+    bytes_moved: int
+
+
+_outcomes: dict[Any, Outcome] = {}
+
+
+def outcome_of(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Outcome:
+    """`tensors` are those in the arguments, in order. It raises as the meta kernel does."""
+    signature = _signature(args), _signature(kwargs.values()) if kwargs else (), *kwargs
+    call = op, signature, len(set(map(id, tensors))), torch.get_default_dtype()
+    if (outcome := _outcomes.get(call)) is None:
+        if len(_outcomes) > _MOST_OUTCOMES:
+            _outcomes.clear()
+        with torch._C._DisableTorchDispatch():
+            outcome = _outcomes[call] = _on_meta(op, args, kwargs, tensors)
+    return outcome
+
+
+def _signature(values: Any) -> tuple[Any, ...]:
+    """All that the layouts of an operator's results can depend on."""
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            parts.append((value.shape, value.stride(), value.dtype))
+        elif isinstance(value, list | tuple):
+            parts.append(_signature(value))
+        elif isinstance(value, torch.Generator | torch.ScriptObject) or value != value:
+            parts.append(type(value))
+        else:
+            parts.append((type(value), value))
+    return tuple(parts)
+
+
+def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Outcome:
+    metas = {
+        id(x): torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
+        for x in tensors
+    }
+    args, kwargs = with_each_tensor(lambda x: metas[id(x)], (args, kwargs))
+    inputs = [metas[id(x)] for x in tensors]
+    numbers = {id(x): number for number, x in enumerate(inputs)}
+    changes = {"device": _META, "pin_memory": False, "generator": None}
+    kwargs = {name: changes.get(name, value) for name, value in kwargs.items()}
+    if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
+        kwargs["device"] = _META
+    result, new = _run(op, args, kwargs, inputs), []
+
+    def describe(x: Tensor) -> Layout | Input:
+        if id(x) in numbers:
+            return Input(numbers[id(x)])
+        if x.layout != torch.strided:
+            raise NotImplementedError
+        new.append(Layout.of(x))
+        return new[-1]
+
+    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    changed = tensors_in(named.get(each.name) for each in op._schema.arguments if each.is_write)
+    written = [numbers[id(x)] for x in changed]
+    resized = {n: Layout.of(inputs[n]) for n in written if inputs[n].shape != tensors[n].shape}
+    moved = bytes_moved(op, args, kwargs, result)
+    return Outcome(with_each_tensor(describe, result), new, written, resized, moved)
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any], inputs: Sequence[Tensor]) -> Any:
+    kind = op.overloadpacket
+    if op.namespace == "aten" and op._opname.endswith("_") and not op._schema.returns:
+        return None  # such as a fused optimizer, which works in place
+    if kind in _SAMPLERS:
+        return torch.empty_like(args[0])
+    if kind is aten._grouped_mm and args[0].dtype != torch.bfloat16:
+        return args[0].new_empty(_grouped_mm_shape(*args))  # its meta kernel takes only bfloat16
+    if kind in _ONE_DTYPE and len(dtypes := {str(x.dtype) for x in inputs}) > 1:
+        torch._check(False, lambda: f"a layer got {' and '.join(sorted(dtypes))}")
+    return op(*args, **kwargs)
+
+
+def _grouped_mm_shape(a: Tensor, b: Tensor, offsets: Any = None, *_: Any) -> tuple[int, ...]:
+    groups = (len(a if offsets is None else offsets),) if a.ndim == b.ndim else ()
+    return (*groups, a.shape[-2], b.shape[-1])

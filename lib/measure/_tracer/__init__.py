@@ -1,1 +1,0 @@
-"""The tracer behind `account`: a training step on fake tensors, which have no values."""

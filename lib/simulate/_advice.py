@@ -1,0 +1,56 @@
+"""What to change when a run does not fit, from what is alive at its peak."""
+
+from collections.abc import Iterator
+
+from lib import datasheet
+from lib._report import Report, dtype_name
+from lib._units import si
+from lib.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
+from lib.predict._verdict import MemoryVerdict
+
+_WORTH_SAYING = 0.1  # of the peak
+_COMMON_CARDS = "4090", "A100", "L40S", "H100", "H200", "B200"
+
+
+def advice(report: Report, memory: MemoryVerdict) -> Iterator[str]:
+    usable, worth = memory.total_bytes - datasheet.CONTEXT_BYTES, _WORTH_SAYING * report.peak_bytes
+    most = {kind: max(series) for kind, series in report.timeline.items()}
+    state = sum(most.get(kind, 0) for kind in (PARAMETERS, GRADIENTS, OPTIMIZER_STATE))
+    passing = [each for each in report.tensors if each.kind in (ACTIVATIONS, TEMPORARIES)]
+    update = sum(each.nbytes for each in passing if "_foreach" in each.operator)
+    per_batch = sum(each.nbytes for each in passing) - update
+    scores = sum(
+        each.nbytes
+        for each in passing
+        if len(each.shape) > 2 and each.shape[-1] == each.shape[-2] >= 512
+    )
+    if state > usable:
+        yield (
+            f"The weights, gradients and optimizer state alone take {si(state, 'B')}, so no batch "
+            "is small enough. Shard them over several cards, train fewer weights (LoRA), or keep "
+            "them in fewer bits."
+        )
+    elif per_batch > worth:
+        yield (
+            f"{si(per_batch, 'B')} grows with the batch. Use smaller micro-batches, and accumulate "
+            "their gradients. --largest finds the size."
+        )
+    if report.at_peak[ACTIVATIONS] > 2 * worth:
+        kept = si(report.at_peak[ACTIVATIONS], "B")
+        yield f"Activation checkpointing would recompute most of the {kept} of activations."
+    if scores > worth:
+        yield (
+            f"{si(scores, 'B')} looks like attention scores. The fused kernels of "
+            "F.scaled_dot_product_attention do not store them."
+        )
+    in_float32 = sum(
+        x.flops for x in report.operators if dtype_name(x.dtype) in ("float32", "tf32")
+    )
+    if per_batch > worth and in_float32 > report.flops / 2:
+        yield "Most matmuls are in float32. torch.autocast keeps many activations in 16 bits."
+    if update > worth:
+        yield f"The optimizer's temporaries take {si(update, 'B')}. With fused=True it has none."
+    for name in _COMMON_CARDS:
+        if datasheet.total_memory_bytes(name) >= max(memory.needed_bytes, 1.1 * memory.total_bytes):
+            yield f"Or try a card with more memory: --card {name}."
+            return
