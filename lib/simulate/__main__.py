@@ -1,6 +1,8 @@
 """Run a training script on a simulated card, and say whether it fits."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -62,7 +64,8 @@ def _main(arguments: Sequence[str]) -> int:
     else:
         from lib.simulate._script import run  # only now, since torch takes seconds to load
 
-        answer = run(options.card, options.steps, options.program)
+        gc.freeze()  # or each collection would look through all of torch again
+        answer = run(options.card, options.steps, options.program, atexit._run_exitfuncs)
         print(f"\n{answer}")
         figures = answer.figures()
     if options.json:

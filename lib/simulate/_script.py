@@ -1,11 +1,10 @@
 """Run a script on the card, as `python` would, until it has taken enough steps."""
 
-import atexit
-import gc
 import os
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -41,7 +40,7 @@ class _Run:
         assert self.simulation.memory
         self.simulation.memory.when_full = self._when_full
         self.report: Report | None = None
-        self.out_of_memory = self.failure = ""
+        self.out_of_memory = self.failure = self._last_raised = ""
         self._raised = 0
 
     def _stop_if_enough(self) -> None:
@@ -52,18 +51,18 @@ class _Run:
             self.report = self.report or self.simulation.report()
             raise _Enough
 
-    def _when_full(self, error: torch.OutOfMemoryError) -> None:
+    def _when_full(self, message: str) -> None:
         """Go on, to find how much the run needs, unless the script is ready for the error."""
         codes = [each.f_code for each in lines.frames() if not lines.is_plumbing(each)]
         texts = [each for code in codes for each in code.co_consts if isinstance(each, str)]
         is_caught = any(_CATCHES_IT & set(code.co_names) for code in codes)
         is_caught |= any("out of memory" in each and len(each) < 30 for each in texts)
-        self.out_of_memory = f"{lines.explain('would raise OutOfMemoryError')}\n{error}"
+        self.out_of_memory = f"{lines.explain('would raise OutOfMemoryError')}\n{message}"
         if is_caught and self._raised < _MOST_CAUGHT:
             self._raised += 1
-            self.simulation.note("The script was given an out-of-memory error, and caught it.")
-            error.simulated_at, self.out_of_memory = self.out_of_memory, ""  # type: ignore[attr-defined]
-            raise error
+            self.simulation.note("The script expects an out-of-memory error, and was given one.")
+            self._last_raised, self.out_of_memory = self.out_of_memory, ""
+            raise torch.OutOfMemoryError(message)
 
     def go(self, program: list[str]) -> None:
         try:
@@ -79,10 +78,8 @@ class _Run:
             else:
                 self.failure = str(error)
         except Exception as error:
-            if hasattr(error, "simulated_at"):
-                self.out_of_memory = (
-                    f"{error.simulated_at}\nThe script ended there, so it needs more."
-                )
+            if isinstance(error, torch.OutOfMemoryError) and self._last_raised:
+                self.out_of_memory = f"{self._last_raised}\nThe script ended there, and needs more."
             elif not self.report:
                 _print_the_scripts_traceback(error)
                 self.failure = (
@@ -91,19 +88,19 @@ class _Run:
         self.report = self.report or self.simulation.report()
 
 
-def run(card: Card, steps: int, program: list[str]) -> Answer:
+def run(card: Card, steps: int, program: list[str], at_exit: Callable[[], None]) -> Answer:
+    """`at_exit` is called on the card, since what a script does at its exit may be to save."""
     print(
         f"Simulating one {card.name}. It has no values, and any time or speed that the script "
         "prints is not a GPU's.\n",
         flush=True,
     )
-    gc.freeze()  # or each collection would look through all of torch again
     script = _Run(card, steps)
     with redirect_stdout(sys.stdout), script.simulation:  # which restores it afterwards
         try:
             script.go(program)
         finally:
-            atexit._run_exitfuncs()  # they may save, so the card must still guard the files
+            at_exit()
     assert script.report
     recorder = script.simulation.recorder
     trained_blindly = script.simulation.guesses and not (
@@ -111,7 +108,7 @@ def run(card: Card, steps: int, program: list[str]) -> Answer:
     )
     if not script.failure and not script.report.peak_bytes and not script.out_of_memory:
         script.failure = "The script put nothing on the card. Does it need a flag to use CUDA?"
-    elif not script.failure and recorder.optimizers and trained_blindly:
+    elif not script.failure and recorder.has_an_optimizer and trained_blindly:
         script.failure = "The script took no training step, perhaps because it tests a value."
     return Answer(script.report, script.out_of_memory, script.failure)
 

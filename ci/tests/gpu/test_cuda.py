@@ -1,19 +1,20 @@
-"""For a CUDA device. Without one, the same bodies run on the CPU, so that they cannot rot.
+"""For a CUDA device. Without one, the same bodies run on the simulated card, or on the CPU.
 
 Nothing here is timed.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ci.tests.helpers import training_steps as steps
-from ci.tests.helpers.allocators import allocator_peak, cuda_peaks
+from ci.tests.helpers.allocators import cuda_peaks
 from ci.tests.helpers.processes import finish
 from ci.tests.helpers.small_runs import flags, torchrun
 from lib import datasheet
-from lib.measure import account, count_flops, get_device, half_dtype, track_memory
+from lib.measure import account, count_flops, get_device, half_dtype, simulated_card, track_memory
 from lib.models import Cruncher
 from lib.models.optim import AdamW
 from lib.train.__main__ import main
@@ -32,50 +33,52 @@ AN_H100 = SimpleNamespace(  # what torch reports of one, to stand in for a card
 )
 
 
-def real_peaks(run):
-    """The requested bytes are before the allocator's rounding, which alone adds up to 1.3%."""
-    return cuda_peaks(run) if ON_CUDA else {"requested": allocator_peak(run)}
+def on_a_gpu():
+    return nullcontext() if ON_CUDA else simulated_card("A100")
 
 
 def test_one_tensor_matches_the_allocator():
-    with track_memory() as memory:
-        torch.zeros(32, 32, device=DEVICE)
-    assert (
-        memory.peak == real_peaks(lambda: torch.zeros(32, 32, device=DEVICE))["requested"] == 4096
-    )
+    with on_a_gpu():
+        with track_memory() as memory:
+            torch.zeros(32, 32, device="cuda")
+        real = cuda_peaks(lambda: torch.zeros(32, 32, device="cuda"))
+    assert memory.peak == real["requested"] == 4096
 
 
 @pytest.mark.parametrize("make_optimizer", [AdamW, torch.optim.AdamW])
 def test_training_matches_the_allocator(make_optimizer):
+    """The requested bytes are before the allocator's rounding, which alone adds up to 1.3%."""
+
     def run():
-        with DEVICE:
+        with torch.device("cuda"):
             model = Cruncher(width=256, depth=16)
         optimizer = make_optimizer(model.parameters())
         for _ in range(2):
-            model(torch.randn(512, 256, device=DEVICE)).square().mean().backward()
+            model(torch.randn(512, 256, device="cuda")).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    with track_memory() as memory:
-        run()
-    assert memory.peak == pytest.approx(real_peaks(run)["requested"], rel=0.01)
+    with on_a_gpu():
+        with track_memory() as memory:
+            run()
+        assert memory.peak == pytest.approx(cuda_peaks(run)["requested"], rel=0.01)
 
 
-STEPS = steps.ON_A_GPU if ON_CUDA else {"small": (*steps.transformer(), torch.optim.AdamW)}
+STEPS = steps.ON_A_GPU if ON_CUDA else {"GPT-2": steps.ON_A_GPU["GPT-2"]}
 
 
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_account_predicts_the_allocator(step):
     if ON_CUDA and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("account follows the kernels of an A100 or newer")
-    report = account(*step, kernels=DEVICE.type, autocast=torch.bfloat16)
-    with count_flops() as two_steps:
-        steps.train(*step, torch.bfloat16, DEVICE.type)
+    report = account(*step, kernels="cuda", autocast=torch.bfloat16)
+    with on_a_gpu():
+        with count_flops() as two_steps:
+            steps.train(*step, torch.bfloat16, "cuda")
+        real = cuda_peaks(lambda: steps.train(*step, torch.bfloat16, "cuda"))
     assert two_steps.total == 2 * report.flops
-    real = real_peaks(lambda: steps.train(*step, torch.bfloat16, DEVICE.type))
     assert report.peak_bytes == pytest.approx(real["requested"], rel=0.02)
-    if ON_CUDA:
-        assert report.reserved_bytes == pytest.approx(real["reserved"], rel=0.05)
+    assert report.reserved_bytes == pytest.approx(real["reserved"], rel=0.05)
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])

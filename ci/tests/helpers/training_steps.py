@@ -117,6 +117,7 @@ A100_RUNS = {
         91_901,
     ),
 }
+COMPILED_A100_GIB = {"torch.compile": 6.1875, "a vocabulary of 50,304": 5.8906}
 ON_A_GPU = {  # each takes under 10 GB under autocast
     "SmolLM2": (*transformer(PRESETS["smollm2-135m"], 4, 1024), torch.optim.AdamW),
     "SmolLM2, checkpointed": (

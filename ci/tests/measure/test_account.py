@@ -117,15 +117,18 @@ def test_every_form_of_optimizer_where_it_sets_the_peak(step, name):
     assert account(*step, OPTIMIZERS[name]).peak_bytes == pytest.approx(real, rel=1e-3)
 
 
-def test_a_checkpointed_hugging_face_model_given_a_cache():
-    from transformers import DynamicCache
-
+@pytest.mark.parametrize("padding", [None, 0, 100])
+def test_transformers_builds_a_mask_only_when_it_really_would(padding):
     def loss_fn(model, batch):
-        return model(batch[0], labels=batch[0], cache=DynamicCache()).loss
+        mask = None if padding is None else (torch.arange(512) >= padding).long().expand(4, -1)
+        return model(batch[0], labels=batch[0], attention_mask=mask).loss
 
     step = steps.hugging_face("llama", context=512, **LLAMA)
-    step = changed(step, lambda model: model.activation_checkpointing_enable() or model)
-    assert account(*step[:2], loss_fn).peak_bytes == pytest.approx(steps.real_peak(*step), rel=1e-3)
+    step = (
+        *changed(step, lambda model: model.activation_checkpointing_enable() or model)[:2],
+        loss_fn,
+    )
+    assert account(*step).peak_bytes == pytest.approx(steps.real_peak(*step), rel=2e-3)
 
 
 def test_the_split_and_its_printing():
@@ -247,3 +250,74 @@ def test_other_errors_are_the_readers_own():
         account(nn.Linear(2, 2), *mlp(2)[1:])
     with pytest.raises(ValueError, match="a new one"):
         account(*mlp(2), lambda _: torch.optim.SGD([torch.ones(1)]))
+
+
+def test_a_teacher_that_the_loss_uses_is_counted_and_left_alone():
+    teacher = nn.Linear(64, 2**16).requires_grad_(False)
+    alone = account(*mlp(2))
+    report = account(*mlp(2, lambda model, x: squares(model, x) + squares(teacher, x)))
+    extra = report.at_peak["parameters"] - alone.at_peak["parameters"]
+    assert extra == 4 * 65 * 2**16 and report.parameters == alone.parameters
+    assert teacher(torch.ones(64)).isfinite().all()
+
+
+@pytest.mark.parametrize("surgery", ["a new head", "peft"])
+def test_a_make_model_that_changes_an_existing_model_is_undone(surgery):
+    import peft
+
+    def make_model():
+        if surgery == "peft":
+            return peft.get_peft_model(base, peft.LoraConfig(r=128, target_modules=["0", "3"]))
+        base[3] = nn.Linear(256, 1000)
+        return base.bfloat16().float()
+
+    base, x = mlp(2)[0]().eval(), torch.randn(2, 64)
+    names, before = list(base.state_dict()), base(x)
+    assert account(make_model, *mlp(2)[1:]).parameters > 256 * 1000
+    assert list(base.state_dict()) == names and torch.equal(base(x), before)
+    assert all(p.requires_grad for p in base.parameters()) and not hasattr(base, "peft_config")
+
+
+def test_a_model_wholly_in_eval_mode_is_traced_in_training_mode():
+    training, loaded = account(*mlp(512)), account(*changed(mlp(512), nn.Module.eval))
+    assert loaded.peak_bytes == training.peak_bytes
+    assert "training mode" in str(loaded) and "training mode" not in str(training)
+    partly = changed(mlp(512), lambda model: model[2].eval() and model)
+    assert account(*partly).peak_bytes < training.peak_bytes  # its dropout is off
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "cuda"])
+def test_autocast_in_the_loss_is_followed(kernels):
+    def loss_fn(model, x):
+        with torch.autocast("cuda", BF16):
+            return squares(model, x)
+
+    asked = account(*mlp(512), kernels=kernels, autocast=BF16)
+    assert account(*mlp(512, loss_fn), kernels=kernels).at_peak == asked.at_peak
+
+
+def test_optimizers_that_step_in_backward_hooks():
+    def make_model():
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(16)))
+        optimizers = {p: torch.optim.Adam([p], foreach=False) for p in model.parameters()}
+        for p in optimizers:
+            p.register_post_accumulate_grad_hook(
+                lambda p: (optimizers[p].step(), optimizers[p].zero_grad())[1]
+            )
+        return model
+
+    step = make_model, lambda: torch.randn(4, 512), squares
+    report = account(*step)
+    assert report.peak_bytes == pytest.approx(steps.real_peak(*step), rel=1e-3)
+    assert report.at_peak["optimizer state"] > 8 * report.parameters
+    assert report.flops == 2 * 4 * 512 * 512 * (3 * 16 - 1)
+
+
+def test_adapters_that_peft_keeps_in_16_bits():
+    import peft
+
+    lora = peft.LoraConfig(r=128, target_modules=["3"])
+    make_model, *rest = mlp(2, dtype=BF16)
+    step = lambda: peft.get_peft_model(make_model(), lora, autocast_adapter_dtype=False), *rest  # noqa: E731
+    report = account(*step)
+    assert report.at_peak["parameters"] == 2 * report.parameters

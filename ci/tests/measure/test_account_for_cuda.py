@@ -124,3 +124,12 @@ MIB = 2**20
 )
 def test_the_allocators_rules(requests, reserved_mib):
     assert reserved_bytes(requests) == reserved_mib * MIB
+
+
+def test_softmaxs_backward_kernel_makes_one_more_tensor():
+    def make_model():
+        return nn.ParameterList([torch.zeros(1000, 1000)])
+
+    step = make_model, tuple, lambda m, _: m[0].softmax(-1).sum(), partial(torch.optim.SGD, lr=1)
+    cpu, cuda = (account(*step, kernels=kernels).peak_bytes for kernels in ("cpu", "cuda"))
+    assert cuda - cpu == 4 * 1000 * 1000

@@ -17,8 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._dynamo import convert_frame
+from torch._C._dynamo.eval_frame import (
+    _FrameAction,
+    _FrameExecStrategy,
+    reset_code,
+    set_code_exec_strategy,
+)
+from torch._dynamo import convert_frame, pgo
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.types import ConvertFrameReturn
 from torch.utils._pytree import tree_leaves
@@ -75,7 +80,7 @@ def _trace(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -
 
 
 @replaces(convert_frame.ConvertFrameAssert, "__call__")
-def _show_progress(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _convert(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -> Any:
     def tick() -> None:
         for ticks in itertools.count(1):
             if done.wait(_TICK_SECONDS):
@@ -83,12 +88,21 @@ def _show_progress(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
             seconds = ticks * _TICK_SECONDS
             print(f"Simulating torch.compile: {seconds} s so far", file=sys.stderr, flush=True)
 
+    simulation.compiled.add(args[1].f_code)
     done = threading.Event()
     threading.Thread(target=tick, daemon=True).start()
     try:
         return original(*args, **kwargs)
     finally:
         done.set()
+
+
+def forget(compiled: set[CodeType]) -> None:
+    """Or it would count against the limit on recompiling, and make later shapes dynamic."""
+    if compiled:
+        pgo.reset_code_state()
+    while compiled:
+        reset_code(compiled.pop())
 
 
 def _doubt(simulation: "Simulation", error: Exception) -> None:

@@ -16,7 +16,7 @@ from lib.measure import _timing
 from lib.measure._card.memory import CardMemory
 from lib.measure._card.placeholder import Placeholder
 from lib.measure._card.replacements import THREAD, answer, attribute, replaces
-from lib.measure._card.tensors import CUDA
+from lib.measure._card.tensors import CUDA, contents_of
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -161,6 +161,12 @@ def _is_causal(
 ) -> bool:
     """It compares the mask's values. Attention takes about the same memory either way."""
     return is_causal is True
+
+
+@replaces(torch.nn.init, "_no_grad_trunc_normal_")
+def _initialize(_: object, original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """It draws again until every value is in range."""
+    return x if contents_of(x) else original(x, *args, **kwargs)
 
 
 @replaces(dataloader._BaseDataLoaderIter, "__init__")

@@ -89,6 +89,9 @@ class _Overwrite(io.BufferedRandom):
     def name(self) -> str:
         return str(self._path)
 
+    def __exit__(self, kind: Any, *_: object) -> None:
+        super().close() if kind else self.close()
+
     def close(self) -> None:
         if not self.closed and self._files.frozen:
             self._files.keep(self._path)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
 
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
-_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 _HANDLERS: dict[
     Any, Callable[..., Any]
 ] = {}  # each gets the simulation, the function, its arguments
@@ -97,7 +97,11 @@ def _construct(simulation: "Simulation", func: Any, args: Any, kwargs: dict[str,
     pinned = kwargs.pop("pin_memory", False)
     if device is not None:
         kwargs["device"] = _translated(simulation, device)
-    if func in _FROM_DATA and kwargs.get("device") == CARD and not isinstance(args[-1], Tensor):
+    if (
+        func in _FROM_DATA
+        and kwargs.get("device") == CARD
+        and not any(isinstance(x, Tensor) for x in args)
+    ):
         needs_gradient = kwargs.pop("requires_grad", False)  # C++ would fill it in, unseen
         return func(*args, **kwargs | {"device": HOST}).to(CARD).requires_grad_(needs_gradient)
     result = func(*args, **kwargs)
@@ -130,14 +134,15 @@ def _move(
     return _to(simulation, Tensor.to, x, device, **kwargs)
 
 
-@_handles(_HANDLERS, Tensor.new_tensor, Tensor.new)
+@_handles(_OF_SIMULATED, Tensor.new_tensor, Tensor.new)
 def _new(simulation: "Simulation", func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if func is Tensor.new:
-        made = func(x, *args, **kwargs)
-        return made.to(CARD) if is_on_card(x) else made
-    return _construct(
-        simulation, func, (x, *args), kwargs | {"device": kwargs.get("device", x.device)}
-    )
+    """These read the device off the dispatch keys of `x`, and do not know ours."""
+    kwargs = {"dtype": x.dtype, "device": x.device} | kwargs
+    if func is Tensor.new_tensor or (
+        args and isinstance(args[0], list | tuple) and not isinstance(args[0], torch.Size)
+    ):
+        return _construct(simulation, torch.tensor, args, kwargs)
+    return _construct(simulation, torch.empty, args or (0,), kwargs)
 
 
 @_handles(_HANDLERS, Tensor.type)

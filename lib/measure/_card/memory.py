@@ -29,7 +29,7 @@ class CardMemory(Allocator):
         self._stats: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
         self._segments: dict[int, int] = {}  # the end of each, by its start
         self._retries = self._failures = self._most_reserved = 0
-        self.when_full: Callable[[torch.OutOfMemoryError], None] = _raise
+        self.when_full: Callable[[str], None] = _raise
 
     def request(self, tensor: Hashable, nbytes: int) -> None:
         old, old_bytes = self.in_use.get(tensor), self.requested.get(tensor, 0)
@@ -69,9 +69,7 @@ class CardMemory(Allocator):
         if self.reserved + (nbytes := self.growth_for(pool, size)) > self.capacity:
             self._failures += 1
             self.history.add("oom", 0, size, device_free=self.free)
-            self.when_full(
-                torch.OutOfMemoryError(self._message(size if self.expandable else nbytes))
-            )
+            self.when_full(self._message(size if self.expandable else nbytes))
             self.capacity = math.inf  # the command goes on, to find how much the run needs
         super().grow(pool, size)
         self._most_reserved = max(self._most_reserved, self.reserved)
@@ -171,8 +169,8 @@ class CardMemory(Allocator):
         )
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _raise(message: str) -> None:
+    raise torch.OutOfMemoryError(message)
 
 
 def _size(nbytes: int) -> str:

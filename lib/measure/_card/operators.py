@@ -127,6 +127,8 @@ class Operators:
         simulation = self._simulation
         if op is aten._local_scalar_dense.default or op is aten.equal.default:
             return self._read(op, args)
+        if op is aten._pack_padded_sequence.default:
+            return self._shaped_by_values(op, args, kwargs, tensors, on_card)
         try:
             outcome = outcome_of(op, args, kwargs, tensors)
         except RuntimeError as error:

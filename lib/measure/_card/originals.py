@@ -46,14 +46,19 @@ class Originals:
             self._swap()
 
     def _swap(self) -> None:
-        for owner, state in list(self._other_state.items()):
+        states = list(self._other_state.items())
+        for owner, _ in states:
             self._other_state[owner] = _state_of(owner)
+        for owner, state in states:
             if isinstance(owner, Tensor):
                 owner.grad, owner.requires_grad = None, False
-                owner.data, owner.requires_grad, owner.grad = state
+                owner.data, owner.requires_grad, _ = state
             else:
                 vars(owner).clear()
                 vars(owner).update(state)
+        for owner, state in states:  # only now, since a gradient may have been swapped itself
+            if isinstance(owner, Tensor):
+                owner.grad = state[2]
 
 
 def _state_of(owner: Any) -> Any:
@@ -80,6 +85,7 @@ def _make(simulation: "Simulation", original: Any, made: Any, /, *args: Any, **k
         simulation.originals.is_new(made)
         if isinstance(made, Optimizer):
             simulation.recorder.optimizers[made] = None
+            simulation.recorder.has_an_optimizer = True
     original(made, *args, **kwargs)
 
 

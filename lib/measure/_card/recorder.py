@@ -62,6 +62,7 @@ class Recorder:
         self.steps: Counter[int] = Counter()  # by the optimizer's id
         self._step_is_over = False
         self.optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self.has_an_optimizer = False  # or ever had
         self.after_an_update: Callable[[], None] = lambda: None
         self._before_training: int | None = None  # the number of operators, such as an evaluation's
 

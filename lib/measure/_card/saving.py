@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import state_dict_saver
 
 from lib.measure._card import lines
 from lib.measure._card.files import absolute
-from lib.measure._card.replacements import replaces
+from lib.measure._card.replacements import THREAD, replaces
 from lib.measure._card.tensors import OUTSIDE, storage_of
 from lib.measure._errors import TraceError
 
@@ -81,7 +81,7 @@ def _load(simulation: "Simulation", original: Any, f: Any, *args: Any, **kwargs:
     path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
     if path and simulation.files.frozen and os.path.isfile(path) and not os.path.getsize(path):
         raise NothingToLoad(lines.explain("loads a file whose save was skipped"))
-    if path is f and zipfile.is_zipfile(f) and kwargs.get("mmap") is None:
+    if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f) and kwargs.get("mmap") is None:
         kwargs["mmap"] = True  # so that it takes no memory until its values are used
     return original(f, *args, **kwargs)
 
@@ -99,6 +99,8 @@ def _refuse_outside_the_block(module: Any, name: str, callers_argument: str) -> 
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         if _has_simulated_values(sys._getframe(1).f_locals.get(callers_argument)):
+            if THREAD.simulation:  # through a reference that we could not replace
+                THREAD.simulation.files.skip_a_save()
             raise TraceError(f"Nothing was saved. {OUTSIDE}")
         return original(*args, **kwargs)
 

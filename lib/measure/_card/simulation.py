@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class Simulation:
         self.needs_flash_attention = False
         self.guesses: dict[str, None] = {}  # the lines that branched on a value
         self.doubt = self.refused = ""  # the last lasts only until the card is entered again
+        self.compiled: set[CodeType] = set()
         self._notes: dict[str, None] = {}
         self._function_mode, self._settings = CudaMode(self), cuda_api.Settings()
         self._undo = ExitStack()
@@ -70,6 +72,7 @@ class Simulation:
             undo.enter_context(torch._C._ExcludeDispatchKeyGuard(NO_VALUES))
             undo.enter_context(self.originals.swapped())
             undo.enter_context(self._settings.swapped())
+            undo.callback(compiler.forget, self.compiled)
             undo.callback(setattr, THREAD, "simulation", None)
             THREAD.simulation = self
             undo.enter_context(self.files.guarding())

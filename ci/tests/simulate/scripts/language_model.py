@@ -16,7 +16,8 @@ parser.add_argument("--compile", action="store_true")
 parser.add_argument("--checkpoint")
 options = parser.parse_args()
 
-shape = Shape(options.layers, options.width, 4, 4, 4 * options.width, vocab=32_000)
+sizes = dict(layers=options.layers, width=options.width, mlp=4 * options.width)
+shape = Shape(**sizes, heads=4, kv_heads=4, vocab=32_000)
 model = Transformer(shape).to("cuda")
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 if options.checkpoint and os.path.exists(options.checkpoint):

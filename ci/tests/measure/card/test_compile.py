@@ -1,0 +1,71 @@
+"""torch.compile, against real compiled steps on a CPU."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from ci.tests.helpers import training_steps as steps
+from ci.tests.helpers.allocators import allocator_peak
+from lib.measure import TraceError, account, simulated_card
+from lib.predict.plan import plan
+
+pytestmark = pytest.mark.slow
+
+
+class Blocks(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+
+    def forward(self, x):
+        return (super().forward(x).tanh() * 2 + 1).square().mean()
+
+
+STEP = lambda: torch.compile(Blocks()), lambda: torch.randn(4096, 128), lambda model, x: model(x)
+
+
+@pytest.fixture(autouse=True)
+def a_cache_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch._dynamo.reset()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the real step needs a C++ compiler")
+def test_it_matches_a_real_compiled_step_and_leaves_that_unharmed(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")  # so that there is no compiler
+        compiled, eager = account(*STEP), account(Blocks, *STEP[1:])
+    assert compiled.flops == eager.flops and not list(tmp_path.rglob("*.py"))
+    with torch._inductor.config.patch({"cpp.simdlen": 0, "cpp_cache_precompile_headers": False}):
+        model, x = STEP[0](), STEP[1]()
+        torch.testing.assert_close(model(x), model._orig_mod(x))
+        model(x).backward()
+        real = allocator_peak(lambda: steps.train(*STEP, torch.optim.AdamW))
+    assert compiled.peak_bytes == pytest.approx(real, rel=0.02) and real < 0.9 * eager.peak_bytes
+
+
+def test_compiled_code_may_name_cuda_and_the_hosts_gives_real_results():
+    @torch.compile(fullgraph=True)
+    def loss_of(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            scores = x @ torch.ones(1024, 1024, device="cuda")
+        return (scores.exp() + 1).log().sum(), scores.dtype
+
+    with simulated_card() as card:
+        loss, dtype = loss_of(torch.ones(4096, 1024, device="cuda", requires_grad=True))
+        loss.backward()
+        assert dtype == torch.bfloat16 and torch.compile(lambda x: x + 1)(torch.ones(2)).sum() == 4
+    report = card.report()
+    assert not report.doubt and "inductor::fused" in {each.name for each in report.operators}
+
+
+def test_if_it_cannot_be_followed_we_cannot_tell(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, **__: 1 / 0)
+    with simulated_card() as card:
+        steps.train(*STEP, torch.optim.AdamW, device="cuda")
+    eager = account(Blocks, *STEP[1:], kernels="cuda").peak_bytes
+    assert card.report().peak_bytes == pytest.approx(eager, abs=100)
+    assert plan(card.report(), steps=1).verdict == "cannot tell"
+    with pytest.raises(TraceError, match="could not be followed.*eagerly, it peaks at"):
+        account(*STEP)

@@ -1,0 +1,106 @@
+"""The card has no values. What code gets instead is right, or plainly not a result, or refused."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lib.measure import TraceError
+
+
+class Calls(nn.Module):
+    def forward(self, function, *args):
+        return function(*args)
+
+
+def unknown(*shape):
+    return torch.randn(*shape, 2, device="cuda").sum(-1)
+
+
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda x: f"{x.item():.4f}",
+        lambda x: f"{x:.4f}",
+        lambda x: str(round(100 * (0 + x.item()) / 3, 2)),
+        lambda x: str(math.exp(x.item())),
+        lambda x: str(x.expand(2).tolist()),
+        lambda x: str(x.cpu()),
+        lambda x: repr((x > 0).sum().item()),
+        lambda x: f"{torch.tensor([x.item()] * 2).mean():.4f}",
+        lambda x: f"{torch.zeros(2).index_put_([torch.tensor(0)], x.cpu()).mean():.4f}",
+    ],
+)
+def test_a_value_prints_as_a_placeholder_and_is_counted(card, show):
+    assert "<simulated>" in show(unknown())
+    assert card.report().placeholders >= 1 and "got a placeholder" in str(card.report())
+
+
+def test_numbers_are_taken_to_be_finite(card):
+    loss = unknown()
+    assert math.isfinite(loss.item()) and math.isfinite(float(loss)) and np.isfinite(loss.item())
+    assert torch.isfinite(loss) and not unknown(5).isnan().any() and not math.isnan(loss)
+    assert math.isnan(math.nan) and np.isnan(unknown(3).cpu().numpy()).all()
+
+
+def test_a_test_outside_the_model_is_guessed_and_reported(card):
+    loss = unknown()
+    answers = [bool(loss > 0), loss.item() < math.inf, bool(loss > 100), loss.item() < 1e-6]
+    assert answers == [True, True, False, False]
+    assert "tests a value at test_values.py:" in str(card.report())
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x.masked_select(x > 0),
+        lambda x: x[: int(x.max())],
+        lambda x: x.split(x.long().tolist()),
+        lambda x: x.long().unique(),
+        lambda x: 2 * x if x.sum() > 0 else x,
+        lambda x: 2 * x if x.sum().item() > 0 else x,
+    ],
+)
+def test_a_value_that_decides_a_shape_is_refused_with_its_line(card, decide):
+    line = decide.__code__.co_firstlineno
+    with pytest.raises(TraceError, match=f"test_values.py, line {line}, needs a value"):
+        Calls()(decide, unknown(8))
+
+
+def test_integers_from_the_host_keep_their_values(card):
+    labels = torch.tensor([[3, -100, 5], [-100, -100, 1]]).cuda()
+    scored = labels != -100
+    assert unknown(2, 3, 7)[scored].shape == (3, 7) and labels[scored].tolist() == [3, 5, 1]
+    labels[0] += 1
+    assert labels.max().item() == 6 and labels.cpu().numpy()[0, 0] == 4
+    assert card.report().placeholders == 0
+    labels[1] = unknown(3).long()
+    assert "<simulated>" in str(labels)
+
+
+def test_a_router_is_taken_to_be_balanced_and_its_counts_are_never_shown(card):
+    def route(scores):
+        chosen = F.one_hot(scores.topk(2).indices, 8).sum(1)
+        return [len(torch.where(chosen[:, expert])[0]) for expert in range(8)], chosen.sum(0)
+
+    tokens, counts = Calls()(route, unknown(64, 8))
+    assert tokens == [16] * 8 and "<simulated>" in str(counts)
+    assert "taken to be balanced" in str(card.report())
+
+
+def test_packed_sequences(card):
+    packed = nn.utils.rnn.pack_padded_sequence(unknown(5, 2, 4).requires_grad_(), [5, 3])
+    output, _ = nn.utils.rnn.pad_packed_sequence(nn.GRU(4, 6).cuda()(packed)[0])
+    output.sum().backward()
+    assert packed.data.shape == (8, 4) and output.shape == (5, 2, 6)
+
+
+def test_the_card_leaves_the_hosts_random_numbers_alone(card):
+    before = torch.get_rng_state()
+    first, second = (torch.randint(10**6, (4,), device="cuda").tolist() for _ in range(2))
+    assert first != second and torch.equal(torch.get_rng_state(), before)
