@@ -66,9 +66,13 @@ def _cost() -> None:
 
 
 def _compiled() -> None:
+    class WithItsLoss(nn.Sequential):
+        def forward(self, input: torch.Tensor) -> torch.Tensor:
+            return super().forward(input).square().mean()
+
     def blocks() -> nn.Module:
         sizes = (nn.LayerNorm, 128), (nn.Linear, 128, 512), (nn.GELU,), (nn.Linear, 512, 128)
-        return nn.Sequential(*(layer(*size) for _ in range(4) for layer, *size in sizes))
+        return WithItsLoss(*(layer(*size) for _ in range(4) for layer, *size in sizes))
 
     gpt2 = dict(n_layer=2, n_embd=128, n_head=4, vocab_size=2048, bos_token_id=0, eos_token_id=0)
     llama = dict(num_hidden_layers=2, hidden_size=128, intermediate_size=352, vocab_size=2048)
@@ -76,7 +80,7 @@ def _compiled() -> None:
         "Four MLP blocks": (
             blocks,
             lambda: torch.randn(8192, 128),
-            lambda m, x: m(x).square().mean(),
+            lambda m, x: m(x),
         ),
         "Our Transformer": steps.transformer(batch=16, context=256),
         "transformers' GPT-2": steps.hugging_face("gpt2", batch=8, context=256, **gpt2),

@@ -57,6 +57,8 @@ class Answer:
             f"It needs {si(memory.needed_bytes, 'B')} with the allocator and CUDA, and the card "
             f"has {si(memory.total_bytes, 'B')}."
         )
+        if report.steps:
+            needs += f"\nThat is up to step {report.steps}. A larger batch later would need more."
         floor = f"{'A step' if report.steps else 'The run'} takes at least"
         parts = [
             "\n".join(filter(None, [heading, self._doubt or needs, self._out_of_memory])),

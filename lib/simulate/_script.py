@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from lib._report import Report
+from lib._units import si
 from lib.datasheet import Card
 from lib.measure._errors import TraceError, naming_the_version
 from lib.simulate._answer import Answer
@@ -48,8 +49,22 @@ class _Run:
         first = next(iter(recorder.steps.values()), 0)
         fewest = min([first, *(recorder.steps[id(each)] for each in recorder.optimizers)])
         if fewest >= self._steps or first >= self._steps + _WAIT_FOR_AN_OPTIMIZER:
+            self.simulation.doubt = self.simulation.doubt or self._growth()
             self.report = self.report or self.simulation.report()
             raise _Enough
+
+    def _growth(self) -> str:
+        """A doubt, if each step leaves as many more tensors behind."""
+        memory, held = self.simulation.memory, self.simulation.recorder.held_after_steps[-3:]
+        if len(held) < 3 or not memory or self.out_of_memory:
+            return ""
+        if (growth := held[2] - held[1]) < 2**20 or abs(held[1] - held[0] - growth) > growth / 100:
+            return ""
+        steps = (memory.capacity - self.simulation.recorder.record.peak) // growth + self._steps
+        return (
+            f"Memory grows by {si(growth, 'B')} with each step, so the card would be full after "
+            f"about {steps:,.0f} steps. Does the script keep each step's outputs or loss?"
+        )
 
     def _when_full(self, message: str) -> None:
         """Go on, to find how much the run needs, unless the script is ready for the error."""

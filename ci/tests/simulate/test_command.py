@@ -13,6 +13,7 @@ from ci.tests.helpers import training_steps as steps
 from ci.tests.helpers.pretrained import write_llama
 from ci.tests.helpers.processes import python
 from lib import datasheet
+from lib.measure._card import repeats
 from lib.models.transformer import Transformer
 from lib.shape import Shape
 from lib.simulate import _script
@@ -26,6 +27,12 @@ import torch
 model = torch.nn.Linear(512, 512).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 batch = lambda rows=64: torch.ones(rows, 512, device="cuda")
+"""
+LEAK = """
+kept = []
+while True:
+    kept.append(model(batch(4096)).detach())
+    model(batch()).sum().backward(), optimizer.step()
 """
 
 
@@ -86,6 +93,12 @@ def test_a_run_that_does_not_fit_says_what_to_change(simulate):
     assert "no batch is small enough" in str(answer)
 
 
+@pytest.fixture
+def skipping_at_once(monkeypatch):
+    monkeypatch.setattr(repeats, "WORTH_SKIPPING", 0)
+
+
+@pytest.mark.usefixtures("skipping_at_once")
 def test_repeated_calls_are_counted_as_if_they_had_run(simulate, monkeypatch):
     arguments = LANGUAGE_MODEL, "--accumulate=7", "--evals=9"
     skipping = simulate(*arguments).figures()
@@ -96,9 +109,10 @@ def test_repeated_calls_are_counted_as_if_they_had_run(simulate, monkeypatch):
     assert skipping == literal
 
 
+@pytest.mark.usefixtures("skipping_at_once")
 def test_a_long_evaluation_and_many_micro_batches_run_the_model_a_few_times(simulate):
     counted = f"""{LOOP}
-model.register_forward_hook(lambda *_: print("ran", file=open("calls", "a")))
+model.forward = lambda x, run=model.forward: print("ran", file=open("calls", "a")) or run(x)
 with torch.no_grad():
     losses = [model(batch()).sum() for _ in range(300)]
 while True:
@@ -110,11 +124,32 @@ while True:
     assert len(Path("calls").read_text().split()) < 15
 
 
-def test_activations_that_pile_up_are_never_skipped(simulate):
-    piled = f"{LOOP}sum(model(batch()).tanh().sum() for _ in range(100)).backward()"
-    assert simulate(piled).figures()["peak_bytes"] > 100 * 2 * 4 * 64 * 512
+@pytest.mark.usefixtures("skipping_at_once")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sum(model(batch()).tanh().sum() for _ in range(20)).backward()",
+        "model.register_forward_hook(lambda *_: kept.append(1))",
+        "model.forward = lambda x, run=model.forward: kept.append(x.cpu()) or run(x)",
+        "model.forward = lambda x, run=model.forward: setattr(model, 'loss', run(x).sum())",
+        "model.forward = lambda x, run=model.forward: run(x.repeat(1 + 99 * model.last, 1))",
+    ],
+)
+def test_a_call_that_has_an_effect_or_differs_is_never_skipped(simulate, monkeypatch, code):
+    script = f"""{LOOP}kept = []
+{code}
+for index in range(20):
+    model.last, output = index == 19, None
+    output = model(batch())
+    (model.loss if output is None else output.sum()).backward()
+batch(1 + 1000 * len(kept))
+"""
+    skipping = simulate(script).figures()
+    monkeypatch.setattr(_script, "Repeats", lambda _: None)
+    assert skipping["peak_bytes"] == simulate(script).figures()["peak_bytes"] > 0
 
 
+@pytest.mark.usefixtures("skipping_at_once")
 def test_a_loop_with_no_optimizer_runs_to_its_end(simulate):
     by_hand = f"""{LOOP}
 del optimizer
@@ -156,6 +191,8 @@ while True:
     ("script", "reason"),
     [
         ("import torch\ntorch.ones(4).sum()", "put nothing on the card"),
+        (f"{LOOP}while batch().norm() > 0.001:\n    pass", "line 6, needs a value"),
+        (f"{LOOP}{LEAK}", "grows by 8.39 MB with each step"),
         (f"{LOOP}1 / 0", "raised ZeroDivisionError"),
         (f"{LOOP}exit(3)", "stopped early, with 3"),
         (f"{LOOP}x = batch()\nx[x > 0]", "mine.py, line 7, needs a value"),

@@ -26,7 +26,7 @@ memory        The caching allocator, with its statistics, and `snapshot` its his
 repeats       Skips a call of the model that only repeats the last ones.
 
 What is protected:
-originals     The reader's own modules, parameters and optimizers.
+originals     The reader's own modules, parameters and optimizers, and `settings` torch's.
 saving        Skips a save of the card's tensors, and `files` guards the reader's files.
 errors        Short messages for a step that `account` cannot run.
 """

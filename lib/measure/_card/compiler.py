@@ -5,12 +5,14 @@ We have it write the one for a CPU, and run that. So no C++ compiler is needed.
 """
 
 import itertools
+import re
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +25,7 @@ from torch._C._dynamo.eval_frame import (
     reset_code,
     set_code_exec_strategy,
 )
-from torch._dynamo import convert_frame, pgo
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo import convert_frame, exc, pgo
 from torch._dynamo.types import ConvertFrameReturn
 from torch.utils._pytree import tree_leaves
 
@@ -63,7 +64,7 @@ def _compile(
         with _kernels_that_do_nothing():
             return compile_fx(graph, inputs, config_patches=_INDUCTOR)
     except Exception as error:
-        if isinstance(error, torch._dynamo.exc.RestartAnalysis):
+        if isinstance(error, exc.RestartAnalysis):
             raise
         _doubt(simulation, error)
         return graph.forward
@@ -74,7 +75,7 @@ def _trace(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -
     try:
         if not simulation.doubt:
             return original(*args, **kwargs)
-    except TorchDynamoException as error:
+    except exc.TorchDynamoException as error:
         _doubt(simulation, error)
     return ConvertFrameReturn(apply_to_code=False)  # so it runs eagerly, this time
 
@@ -95,6 +96,18 @@ def _convert(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any)
         return original(*args, **kwargs)
     finally:
         done.set()
+
+
+@replaces(exc.Unsupported, "__init__")
+def _graph_break(
+    simulation: "Simulation", original: Any, error: Any, *args: Any, **kwargs: Any
+) -> None:
+    """One that our own code causes would not happen on a real card, and it changes the buffers."""
+    original(error, *args, **kwargs)
+    for frame in list(getattr(error, "real_stack", None) or [])[-1:]:
+        passes_a_call_on = re.search(r"\b(func|original)\(", frame.line or "")
+        if Path(frame.filename).parent == Path(__file__).parent and not passes_a_call_on:
+            _doubt(simulation, error)
 
 
 def forget(compiled: set[CodeType]) -> None:

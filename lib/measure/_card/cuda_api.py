@@ -1,13 +1,15 @@
 """Stand-ins for torch.cuda, and for the other parts of torch that would reach a real device."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.parallel.comm
+import torch.onnx
 from torch import accelerator, cuda
+from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.nn.attention import flex_attention
 from torch.utils.data import dataloader
 
@@ -16,7 +18,7 @@ from lib.measure import _timing
 from lib.measure._card.memory import CardMemory
 from lib.measure._card.placeholder import Placeholder
 from lib.measure._card.replacements import THREAD, answer, attribute, replaces
-from lib.measure._card.tensors import CUDA, contents_of
+from lib.measure._card.tensors import CUDA, contents_of, is_on_card
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -45,7 +47,7 @@ class _StreamOrEvent:
         return Placeholder()
 
 
-_STREAM = _StreamOrEvent()
+_STREAM, _BUS_BITS = _StreamOrEvent(), 1024
 answer(cuda, "is_available is_initialized", True)
 answer(cuda, "device_count", 1)
 answer(cuda, "current_device _exchange_device _maybe_exchange_device initial_seed", 0)
@@ -65,6 +67,8 @@ answer(torch.backends.cuda, "is_built", True)
 answer(torch.backends.mps, "is_available", False)
 answer(torch.nn.RNNBase, "flatten_parameters")
 answer(torch.jit._trace, "_check_trace")  # it compares values
+answer(torch.Tensor, "record_stream")
+answer(torch, "_nested_tensor_from_mask_left_aligned", False)  # so padding is computed too
 answer(_timing, "median_seconds matmul_ceiling copy_bandwidth", Placeholder())
 
 
@@ -88,6 +92,8 @@ def _properties(simulation: "Simulation", *_: object, **__: object) -> SimpleNam
         total_memory=total_memory_bytes(card),
         multi_processor_count=card.multiprocessors,
         warp_size=32,
+        memory_bus_width=_BUS_BITS,  # libraries multiply these two, to find the bandwidth
+        memory_clock_rate=round(card.bandwidth_gb_per_sec * 1e6 * 8 / 2 / _BUS_BITS),
     )
 
 
@@ -104,6 +110,19 @@ def _graph(simulation: "Simulation", *_: object, **__: object) -> None:
 @replaces(flex_attention, "_validate_device")
 def _flex_attention(simulation: "Simulation", *_: object) -> None:
     raise simulation.refusal("uses flex_attention, which is not simulated")
+
+
+@replaces(torch.export, "export")
+@replaces(torch.onnx, "export")
+def _export(simulation: "Simulation", *_: object, **__: object) -> None:
+    raise simulation.refusal("exports a model, which is not simulated")
+
+
+@replaces(MetaTensorDescriber, "describe_tensor")
+def _describe(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fake tensor made from it must not be on "cuda", or autograd would abort the process."""
+    with torch._C.DisableTorchFunction():
+        return original(*args, **kwargs)
 
 
 def _memory(simulation: "Simulation") -> CardMemory:
@@ -175,67 +194,37 @@ def _start_loading(_: object, original: Any, iterator: Any, loader: Any) -> None
     iterator._pin_memory &= loader.num_workers == 0  # a thread would pin, and it has no card
 
 
-def generators() -> AbstractContextManager[None]:
-    """`torch.Generator("cuda")` gives one of the CPU's. It must stay a class, for `isinstance`."""
-    return attribute(torch, "Generator", _Generator)
+class _Replaced(type):
+    """A class of torch's C++ code. It must stay a class, for `isinstance` and for annotations."""
+
+    original: Any
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.original, name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if not THREAD.simulation:
+            return cls.original(*args, **kwargs)
+        if cls.original is torch._C.Generator:
+            return cls.original()
+        return getattr(torch, cls.__name__)(*args).cuda()  # such as torch.cuda.FloatTensor
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if THREAD.simulation and is_on_card(value):
+            return value.dtype == getattr(cls, "dtype", None)
+        return isinstance(value, cls.original)
 
 
-class _MakesGenerators(type):
-    def __call__(cls, device: Any = "cpu") -> Any:
-        return torch._C.Generator("cpu" if THREAD.simulation else device)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch._C.Generator)
-
-
-_Generator = _MakesGenerators("Generator", (), {"__module__": "torch"})
-
-
-class Settings:
-    """The global settings that CUDA code changes. Inside the block they are the card's own."""
-
-    def __init__(self) -> None:
-        self._inside: Any = None
-
-    @contextmanager
-    def swapped(self) -> Iterator[None]:
-        outside = _get_settings()
-        _set_settings(self._inside or outside)
-        try:
-            yield
-        finally:
-            self._inside = _get_settings()
-            _set_settings(outside)
-
-
-_BACKENDS: Any = torch.backends
-_PRECISIONS = [
-    _BACKENDS.cuda.matmul,
-    _BACKENDS.mkldnn.matmul,
-    _BACKENDS.cudnn.conv,
-    _BACKENDS.cudnn.rnn,
+_CLASSES = [
+    (owner, _Replaced(name, (), {"original": getattr(owner, name), "__module__": owner.__name__}))
+    for owner, names in [(torch, "Generator"), (cuda, "FloatTensor HalfTensor LongTensor")]
+    for name in names.split()
 ]
 
 
-def _get_settings() -> dict[str, Any]:
-    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    precisions = [each.fp32_precision for each in _PRECISIONS]
-    return dict(
-        device=context and context.device,
-        precisions=precisions,
-        benchmark=_BACKENDS.cudnn.benchmark,
-    )
-
-
-def _set_settings(settings: dict[str, Any]) -> None:
-    now = _get_settings()
-    if now["device"] != settings["device"]:
-        torch.set_default_device(settings["device"])
-    if now["precisions"] != (precisions := settings["precisions"]):
-        # torch keeps its older switches beside these, and raises if the two disagree.
-        name = {"tf32": "high", "bf16": "medium"}.get(precisions[1], "high")
-        torch.set_float32_matmul_precision(name if precisions[0] == "tf32" else "highest")
-        _BACKENDS.cudnn.allow_tf32 = precisions[2] == "tf32"
-        for backend, precision in zip(_PRECISIONS, precisions, strict=True):
-            backend.fp32_precision = precision
-    torch._C._set_cudnn_benchmark(settings["benchmark"])
+@contextmanager
+def replaced_classes() -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, replaced in _CLASSES:
+            undo.enter_context(attribute(owner, replaced.__name__, replaced))
+        yield

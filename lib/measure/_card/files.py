@@ -44,7 +44,8 @@ class Files:
         finally:
             for path in list(self.made) if self.frozen else []:
                 with suppress(OSError):
-                    if path in self._spoiled or not path.stat().st_size:
+                    is_an_index = path.name.endswith(".index.json")
+                    if path in self._spoiled or is_an_index or not path.stat().st_size:
                         path.unlink()
                         if re.fullmatch(r"checkpoint-\d+", path.parent.name):
                             shutil.rmtree(path.parent)  # or transformers would resume from it
@@ -76,6 +77,12 @@ class Files:
 
 def absolute(path: Any) -> Path:
     return Path(os.path.abspath(os.fsdecode(path)))
+
+
+def _describes_weights(path: Path) -> bool:
+    """`save_pretrained` writes its config.json before it comes to the weights."""
+    weights = (each.suffix in (".safetensors", ".bin") for each in path.parent.iterdir())
+    return path.name.endswith("config.json") and any(weights)
 
 
 class _Overwrite(io.BufferedRandom):
@@ -113,7 +120,7 @@ def _open(
     if "w" in mode and files.is_anothers(file) and os.path.getsize(file):
         if "b" in mode and os.access(file, os.W_OK):
             return _Overwrite(files, file)
-        if files.frozen:
+        if files.frozen or (files.in_use and _describes_weights(absolute(file))):
             files.keep(file)
             return original(os.devnull, mode, *args, **kwargs)
     is_new = not os.path.lexists(file)

@@ -13,12 +13,26 @@ from torch.utils._device import DeviceContext, _device_constructors
 from lib.measure._card import placeholder
 from lib.measure._card.placeholder import Placeholder
 from lib.measure._card.replacements import THREAD, replaces
-from lib.measure._card.tensors import CARD, CUDA, HOST, contents_of, is_on_card, tensors_in
+from lib.measure._card.tensors import (
+    CARD,
+    CUDA,
+    HOST,
+    contents_of,
+    is_on_card,
+    tensors_in,
+    with_each_tensor,
+)
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
 
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
+_CONSTRUCTORS = frozenset(_device_constructors())
+_DENSE_CONSTRUCTORS = frozenset(
+    each
+    for each in _CONSTRUCTORS
+    if "sparse" not in each.__name__ and "nested" not in each.__name__
+)
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 _HANDLERS: dict[
     Any, Callable[..., Any]
@@ -32,15 +46,18 @@ class CudaMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or THREAD.in_the_compiler:
-            return _while_compiling(func, args, kwargs or {})
+            return _while_compiling(self._simulation.one_device, func, args, kwargs or {})
         return _call(self._simulation, func, args, kwargs or {})
 
 
-def _while_compiling(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _while_compiling(one_device: bool, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Dynamo traces this for every call, so it does only what it must."""
     if func is Tensor.cuda:
         return args[0].to(CARD)
-    if "device" in kwargs and _names_cuda(kwargs["device"]):
+    if _names_cuda(kwargs.get("device")) or (one_device and func in _DENSE_CONSTRUCTORS):
+        if func in _FROM_DATA and not isinstance(args[0], Tensor):
+            made = func(*args, **{**kwargs, "device": HOST})  # `to` would leave a constant there
+            return torch.empty(made.shape, dtype=made.dtype, device=CARD).copy_(made)
         kwargs = {**kwargs, "device": CARD}
     if func is Tensor.to and len(args) > 1 and _names_cuda(args[1]):
         args = (args[0], CARD, *args[2:])
@@ -49,7 +66,7 @@ def _while_compiling(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _names_cuda(device: object) -> bool:
     if isinstance(device, torch.device):
-        return device.type == "cuda"
+        return device.type == "cuda" or device == CARD
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
 
 
@@ -60,7 +77,7 @@ def _call(simulation: "Simulation", func: Any, args: Any, kwargs: dict[str, Any]
         return _HANDLERS[func](simulation, func, *args, **kwargs)
     if func.__name__ == "__get__":
         return func(*args)
-    if kwargs.get("device") is not None or func in _device_constructors():
+    if kwargs.get("device") is not None or func in _CONSTRUCTORS:
         return _construct(simulation, func, args, kwargs)
     if simulation.one_device:
         args = [simulation.host.twin_if_trained(each) for each in args]
@@ -95,6 +112,10 @@ def _construct(simulation: "Simulation", func: Any, args: Any, kwargs: dict[str,
         modes = torch.overrides._get_current_function_mode_stack()
         device = next((each.device for each in modes if isinstance(each, DeviceContext)), None)
     pinned = kwargs.pop("pin_memory", False)
+    if func in _FROM_DATA and args and isinstance(args[0], list | tuple):  # such as of losses
+        args = with_each_tensor(
+            lambda x: simulation.values.tolist(x) if contents_of(x) else x, args
+        )
     if device is not None:
         kwargs["device"] = _translated(simulation, device)
     if (
@@ -203,6 +224,17 @@ def _read_the_host(_: object, func: Any, x: Tensor, *args: Any) -> Any:
     return func(x, *args)
 
 
+@_handles(_OF_SIMULATED, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrence(simulation: "Simulation", func: Any, *args: Any) -> Any:
+    """cuDNN runs all of it in autocast's dtype."""
+    if simulation.card:
+        simulation.note("What cuDNN keeps for a recurrent layer is an estimate.")
+    if simulation.card and torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+        args = with_each_tensor(lambda x: x.to(dtype) if x.is_floating_point() else x, args)
+    return func(*args)
+
+
 def _shows_cuda(simulation: "Simulation", x: Tensor) -> bool:
     return simulation.card is not None and is_on_card(x)
 
@@ -212,7 +244,6 @@ for _function, _on_cuda, _on_cpu in [
     (_getter("is_cuda"), True, False),
     (_getter("is_cpu"), False, True),
     (Tensor.get_device, 0, -1),
-    (Tensor.record_stream, None, None),
 ]:
     _OF_SIMULATED[_function] = lambda simulation, _, x, *__, answers=(_on_cpu, _on_cuda): answers[
         _shows_cuda(simulation, x)
@@ -221,7 +252,7 @@ for _function, _on_cuda, _on_cpu in [
 _OF_SIMULATED |= {
     Tensor.item: lambda simulation, _, x: simulation.values.item(x),
     Tensor.tolist: lambda simulation, _, x: simulation.values.tolist(x),
-    Tensor.__bool__: lambda simulation, _, x: simulation.values.truth(x),
+    Tensor.__bool__: lambda simulation, _, x: bool(simulation.values.item(x)),
     Tensor.__float__: lambda simulation, _, x: float(simulation.values.item(x)),
     Tensor.__int__: lambda simulation, _, x: int(simulation.values.item(x)),
     Tensor.data_ptr: lambda _, __, x: (

@@ -45,6 +45,11 @@ def is_plumbing(frame: FrameType) -> bool:
     return _whose(frame.f_code.co_filename) == _PLUMBING
 
 
+def is_the_readers(function: object) -> bool:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return code is None or _whose(code.co_filename) == _READER
+
+
 def readers_frame(or_a_librarys: bool = False) -> FrameType:
     """The innermost frame of the reader's own files, or else the innermost outside torch."""
     first = None

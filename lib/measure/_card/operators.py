@@ -116,6 +116,7 @@ class Operators:
         if 0 < on_card < len(tensors):
             _require_one_device(op, args, tensors)
         to_card = device == CARD if device else on_card > 0
+        simulation.effects += on_card > 0 and not to_card
         is_exact = (values.is_known(x) and not values.is_assumed(x) for x in tensors)
         if not to_card and not op._schema.is_mutable and all(is_exact):
             return simulation.values.run_for_real(op, args, kwargs)  # such as ids.cpu()
@@ -181,7 +182,7 @@ class Operators:
                 return args[0].shape == args[1].shape and known.run_for_real(op, args, {})
             return placeholder.branch()
         if args[0].dtype == torch.bool:
-            return known.truth(args[0])
+            return bool(known.item(args[0]))
         return known.item(args[0]) if args[0].is_floating_point() else int(known.item(args[0]))
 
     def _shaped_by_values(

@@ -36,6 +36,9 @@ class Originals:
         self._other_state[owner] = state = _state_of(owner)
         if not isinstance(owner, Tensor):
             vars(owner).update(_with_new_containers(state))
+        for each in getattr(owner, "state", {}).values() if isinstance(owner, Optimizer) else []:
+            if isinstance(each, dict) and isinstance(each.get("step"), Tensor):
+                each["step"] = each["step"].clone()  # it stays on the host, and is added to
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
@@ -89,7 +92,7 @@ def _make(simulation: "Simulation", original: Any, made: Any, /, *args: Any, **k
     original(made, *args, **kwargs)
 
 
-@replaces(Optimizer, "load_state_dict add_param_group")
+@replaces(Optimizer, "state_dict load_state_dict add_param_group")
 @replaces(nn.Module, "__setattr__ __delattr__ add_module register_parameter register_buffer")
 def _change(
     simulation: "Simulation", original: Any, owner: Any, /, *args: Any, **kwargs: Any

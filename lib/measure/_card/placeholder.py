@@ -1,7 +1,11 @@
 """What code gets when it reads a value that the card does not have."""
 
+import dis
 import math
+import re
 import struct
+import sys
+from collections.abc import Sequence
 from functools import partialmethod
 from typing import Any
 
@@ -13,6 +17,8 @@ from lib.measure._errors import TraceError
 
 TEXT = "<simulated>"
 TESTS_AS = 1.0  # so a loss is positive, better than none yet, and neither tiny nor huge
+NOT_A_COUNT = -999
+_MOST_GUESSES = 5000  # on one line, which may be the only way out of a loop
 # A NaN with bits of our own, which survive float(), arithmetic and float32.
 _BITS = 0x7FFD_5A5A_0000_0000
 NAN: float = struct.unpack("d", struct.pack("Q", _BITS))[0]
@@ -30,23 +36,32 @@ def needs_values() -> TraceError:
     return TraceError(f"{lines.explain(what)}\n{_ADVICE}")
 
 
+def _source() -> str:
+    return lines.source(lines.readers_frame(or_a_librarys=True))
+
+
 def branch(guess: bool = False) -> bool:
-    """The truth of a test of an unknown value. Inside a model, a `guess` could change the cost."""
-    line, simulation = lines.source(lines.readers_frame(or_a_librarys=True)), THREAD.simulation
+    """The truth of a test of an unknown value. A `guess` must not decide how much work is done."""
+    line, simulation = _source(), THREAD.simulation
     if line.startswith("assert "):
         return not line.startswith("assert not ")
-    if simulation and simulation.modules.in_forward:
-        raise needs_values()
     if simulation:
-        simulation.guesses[lines.short_line()] = None
+        simulation.guesses[where := lines.short_line()] += 1
+        loops = line.startswith("while ") or simulation.guesses[where] > _MOST_GUESSES
+        if loops or simulation.modules.in_forward:
+            raise needs_values()
     return guess
 
 
 class Placeholder(float):
     """A NaN that prints as <simulated>, and stays itself in arithmetic."""
 
-    def __new__(cls) -> "Placeholder":
-        return super().__new__(cls, NAN)
+    guess: bool  # its truth
+
+    def __new__(cls, guess: bool = True) -> "Placeholder":
+        self = super().__new__(cls, NAN)
+        self.guess = guess
+        return self
 
     def __repr__(self) -> str:
         return TEXT
@@ -55,19 +70,25 @@ class Placeholder(float):
         return TEXT
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if THREAD.simulation and "copy" not in sys._getframe(1).f_code.co_name:
+            THREAD.simulation.files.frozen = True  # it is being pickled
         return float, (NAN,)
 
     def __bool__(self) -> bool:
         in_a_scaler = any("grad_scaler" in each.f_code.co_filename for each in lines.frames())
-        return False if in_a_scaler else branch(True)  # which asks if a gradient overflowed
+        return False if in_a_scaler else branch(self.guess)  # which asks if a gradient overflowed
 
     def __int__(self) -> int:
-        raise needs_values()
+        """An int cannot be a placeholder. Code that prints or tallies gets an impossible count."""
+        simulation, frame = THREAD.simulation, sys._getframe(1)
+        formats = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "BINARY_OP"  # with "%d"
+        logs = formats or re.search(r"\+=|print\(|\blog|\bf[\"']|\.append\(", _source())
+        if not logs or (simulation and simulation.modules.in_forward):
+            raise needs_values()
+        return NOT_A_COUNT
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if ufunc in (np.isnan, np.isfinite):
-            return np.bool_(ufunc is np.isfinite)
-        return getattr(ufunc, method)(*(NAN if x is self else x for x in inputs), **kwargs)
+        return _without_an_answer(ufunc, method, inputs, kwargs)
 
     __hash__ = float.__hash__
 
@@ -79,7 +100,9 @@ def _stay(self: Placeholder, other: object = 0) -> Any:
 def _compare(_: Placeholder, name: str, other: object) -> Any:
     if not isinstance(other, int | float):
         return NotImplemented
-    return branch(getattr(TESTS_AS, name)(TESTS_AS if other != other else other))
+    return Placeholder(
+        name != "__eq__" and getattr(TESTS_AS, name)(TESTS_AS if other != other else other)
+    )
 
 
 for _name in "add sub mul truediv floordiv mod pow".split():
@@ -87,8 +110,42 @@ for _name in "add sub mul truediv floordiv mod pow".split():
     setattr(Placeholder, f"__r{_name}__", _stay)
 for _name in "neg pos abs round floor ceil".split():
     setattr(Placeholder, f"__{_name}__", _stay)
-for _name in "lt le gt ge".split():
+for _name in "lt le gt ge eq".split():
     setattr(Placeholder, f"__{_name}__", partialmethod(_compare, f"__{_name}__"))
+
+
+class _Array(np.ndarray[Any, Any]):
+    """NaNs whose comparisons are NaNs too. A mask of them would otherwise select nothing."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return _without_an_answer(ufunc, method, inputs, kwargs)
+
+    def argmax(self, *args: Any, **kwargs: Any) -> Any:
+        return _like(np.asarray(self).argmax(*args, **kwargs))
+
+    argmin = argmax
+
+    def __repr__(self) -> str:
+        return f"array({TEXT}, shape={self.shape})"
+
+    __str__ = __repr__
+
+
+def array(shape: Sequence[int]) -> Any:
+    return np.full(shape, NAN, np.float32).view(_Array)
+
+
+def _like(result: Any) -> Any:
+    return array(result.shape) if np.ndim(result) else Placeholder()
+
+
+def _without_an_answer(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
+    plain = [np.asarray(x) if isinstance(x, _Array | Placeholder) else x for x in inputs]
+    kwargs.pop("out", None)
+    if ufunc in (np.isnan, np.isinf, np.isfinite):
+        return np.full(plain[0].shape, ufunc is np.isfinite)[()]
+    with np.errstate(invalid="ignore"):
+        return _like(getattr(ufunc, method)(*plain, **kwargs))
 
 
 @replaces(math, "isnan isfinite")

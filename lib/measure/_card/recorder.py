@@ -41,10 +41,6 @@ _USES_CUBLAS = {
     "dot",
     "_addmm_activation",
 }
-_NOT_SEEN = {
-    "convolution": "cuDNN's workspace for convolutions is not counted.",
-    "mkldnn_rnn_layer": "What cuDNN keeps for an LSTM is an estimate.",
-}
 
 
 class Recorder:
@@ -60,7 +56,7 @@ class Recorder:
         self.backward_passes = 0
         # A step ends at the first forward pass after the first optimizer has stepped.
         self.steps: Counter[int] = Counter()  # by the optimizer's id
-        self._step_is_over = False
+        self._step_is_over, self.held_after_steps = False, list[int]()
         self.optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self.has_an_optimizer = False  # or ever had
         self.after_an_update: Callable[[], None] = lambda: None
@@ -88,8 +84,8 @@ class Recorder:
         if flops and simulation.memory:
             if op._opname in _USES_CUBLAS:
                 simulation.memory.use_cublas(self.in_backward > 0)
-            if op._opname in _NOT_SEEN:
-                simulation.note(_NOT_SEEN[op._opname])
+            if op._opname == "convolution":
+                simulation.note("cuDNN's workspace for convolutions is not counted.")
         return add_scratch(self.empty, simulation.card is not None, op, args, result)
 
     def add_kernel(self, name: str, moved: int) -> None:
@@ -174,7 +170,9 @@ class Recorder:
         self.steps[id(optimizer)] += 1
         if repeats := self._simulation.modules.repeats:
             repeats.optimizer_has_stepped()
-        self._step_is_over |= id(optimizer) == next(iter(self.steps))
+        if id(optimizer) == next(iter(self.steps)):
+            self._step_is_over = True
+            self.held_after_steps.append(self.record.held)
         if not self.in_backward:
             self.after_an_update()
 

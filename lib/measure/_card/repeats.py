@@ -1,7 +1,7 @@
 """Skip a call of a model that only repeats the last ones, as in accumulation or an evaluation.
 
-Such a call cannot raise the peak, if it starts from the same memory. Its operators are copied from
-the last real call, and its outputs are made anew.
+Such a call cannot raise the peak, if it starts from the same memory and the model is as it was.
+Its operators are copied from the last real call, and its outputs are made anew.
 """
 
 import io
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from lib._report import TracedOperator
-from lib.measure._card import values
+from lib.measure._card import lines, values
 from lib.measure._card.tensors import CARD, Layout, is_on_card
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Bytes by which memory may have grown since the last call, and since the last real one.
 _STEADY, _DRIFT = 2**12, 2**18
+_PLAIN = int, float, str, type(None)
+WORTH_SKIPPING = 5000  # operators. Until then, every call is run
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Repeats:
     def __init__(self, simulation: "Simulation") -> None:
         self._simulation = simulation
         self._calls: dict[Any, _Call] = {}
+        self._run = 0  # operators, in the calls that were not skipped
         self._held: dict[Any, int] = {}
         self._awaiting_backward: list[tuple[_Call, nn.Module]] = []
 
@@ -62,16 +65,18 @@ class Repeats:
         if last and last.gradients == gradients and abs(held - last.held) <= _DRIFT:
             last.is_steady |= abs(held - self._held.get(key, math.inf)) <= _STEADY
             is_whole = last.backward is not None or not any(trained for _, trained in last.tensors)
-            if last.is_typical and last.is_steady and is_whole:
+            if last.is_typical and last.is_steady and is_whole and self._run >= WORTH_SKIPPING:
                 self._held[key] = held
                 return self._skip(last)
-        start, shapes = len(recorder.operators), simulation.value_dependent_shapes
+        start, effects = len(recorder.operators), simulation.effects + simulation.placeholders
         self._held[key], output = held, forward()
         call = self._calls[key] = _Call(held, gradients, recorder.operators[start:])
+        self._run += len(call.forward)
         with suppress(pickle.PicklingError, TypeError, AttributeError):
             self._note_the_output(call, module, output)
             is_alike = last is not None and last.forward == call.forward
-            call.is_typical = is_alike and shapes == simulation.value_dependent_shapes
+            has_effects = effects != simulation.effects + simulation.placeholders
+            call.is_typical = is_alike and not has_effects and key == _key(module, args, kwargs)
         return output
 
     def _note_the_output(self, call: _Call, module: nn.Module, output: Any) -> None:
@@ -148,16 +153,35 @@ def _gradients(module: nn.Module) -> int:
         return sum(p.grad is not None for p in module.parameters())
 
 
+def _state_of(model: nn.Module) -> int | None:
+    """A hash of its attributes, or None if it has a hook of the reader's, which must be called."""
+    parts: list[Any] = []
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, _PLAIN):
+                parts.append(value)
+            elif name.endswith("_hooks") and isinstance(value, dict):
+                if value and any(map(lines.is_the_readers, value.values())):
+                    return None
+            elif name == "_buffers":
+                parts += map(id, value.values())
+            else:
+                parts += id(value), isinstance(value, list | dict) and len(value)
+    return hash(tuple(parts))
+
+
 def _key(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """What makes two calls alike, or None if they might differ in a way that we cannot see."""
+    if (state := _state_of(module)) is None:
+        return None
     leaves, structure = tree_flatten((args, kwargs))
-    parts: list[Any] = [id(module), module.training, str(structure), torch.is_grad_enabled()]
+    parts: list[Any] = [id(module), state, str(structure), torch.is_grad_enabled()]
     parts += [torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda")]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         for x in leaves:
             if is_on_card(x) and not x.requires_grad:  # a mask with no padding takes another path
                 parts += [Layout.of(x), values.is_known(x) and bool(values.real(x).all())]
-            elif isinstance(x, int | float | str | None):
+            elif isinstance(x, _PLAIN):
                 parts.append(x)
             else:
                 return None

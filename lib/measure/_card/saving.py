@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import state_dict_saver
 
@@ -47,7 +48,9 @@ def _has_simulated_values(value: object) -> bool:
 def _save(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -> Any:
     """It also stands in for safetensors' functions, whose first two arguments are alike."""
     files, named = simulation.files, dict(zip("01", args, strict=False)) | kwargs
-    value = next((named[key] for key in ("0", "obj", "tensors") if key in named), None)
+    value = next(
+        (named[key] for key in ("0", "obj", "tensors", "tensor_dict") if key in named), None
+    )
     path = next((named[key] for key in ("1", "f", "filename") if key in named), None)
     if _has_simulated_values(value):
         return files.skip_a_save(path)
@@ -59,10 +62,30 @@ def _save(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) ->
 
 
 if importlib.util.find_spec("safetensors"):
+    import safetensors.numpy
     import safetensors.torch
 
     replaces(safetensors.torch, "save_file")(_save)
+    replaces(safetensors.numpy, "save_file")(_save)
     replaces(safetensors.torch, "save")(lambda *args, **kwargs: _save(*args, **kwargs) or b"")
+
+
+@replaces(torch.jit.ScriptModule, "save")
+@replaces(torch.jit.RecursiveScriptModule, "save")
+def _save_a_script(
+    simulation: "Simulation", original: Any, module: Any, f: Any, **kwargs: Any
+) -> None:
+    _save(simulation, lambda *_: original(module, f, **kwargs), module.state_dict(), f)
+
+
+@replaces(np, "savetxt")
+def _save_text(
+    simulation: "Simulation", original: Any, fname: Any, *args: Any, **kwargs: Any
+) -> None:
+    """It has kept an `open` of its own."""
+    if simulation.files.frozen and isinstance(fname, str | os.PathLike) and os.path.exists(fname):
+        return simulation.files.keep(fname)
+    original(fname, *args, **kwargs)
 
 
 @replaces(state_dict_saver, "save async_save")

@@ -53,10 +53,10 @@ def _signature(values: Any) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
-            parts.append((value.shape, value.stride(), value.dtype))
+            parts.append((value.size(), value.stride(), value.dtype))
         elif isinstance(value, list | tuple):
             parts.append(_signature(value))
-        elif isinstance(value, torch.Generator | torch.ScriptObject) or value != value:
+        elif isinstance(value, torch._C.Generator | torch.ScriptObject) or value != value:
             parts.append(type(value))
         else:
             parts.append((type(value), value))
@@ -65,7 +65,7 @@ def _signature(values: Any) -> tuple[Any, ...]:
 
 def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Outcome:
     metas = {
-        id(x): torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
+        id(x): torch.empty_strided(x.size(), x.stride(), dtype=x.dtype, device=_META)
         for x in tensors
     }
     args, kwargs = with_each_tensor(lambda x: metas[id(x)], (args, kwargs))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -33,6 +34,7 @@ from lib.measure._card.operators import CardMode
 from lib.measure._card.originals import Originals
 from lib.measure._card.recorder import Recorder
 from lib.measure._card.replacements import THREAD, replaces
+from lib.measure._card.settings import Settings
 from lib.measure._card.tensors import NO_VALUES, contents_of
 from lib.measure._card.values import Values
 from lib.measure._errors import TraceError
@@ -53,13 +55,14 @@ class Simulation:
         self.memory = CardMemory(card) if card and not for_account else None
         self.host, self.values, self.modules = Host(self), Values(self), Modules(self)
         self.recorder, self.originals, self.files = Recorder(self), Originals(), Files(self)
-        self.placeholders = self.value_dependent_shapes = 0
+        self.placeholders = 0
+        self.effects = 0  # copies to the host, and shapes that followed from values
         self.needs_flash_attention = False
-        self.guesses: dict[str, None] = {}  # the lines that branched on a value
+        self.guesses: Counter[str] = Counter()  # by the line that tested a value
         self.doubt = self.refused = ""  # the last lasts only until the card is entered again
         self.compiled: set[CodeType] = set()
         self._notes: dict[str, None] = {}
-        self._function_mode, self._settings = CudaMode(self), cuda_api.Settings()
+        self._function_mode, self._settings = CudaMode(self), Settings()
         self._undo = ExitStack()
 
     def __enter__(self) -> None:
@@ -144,7 +147,7 @@ def _in_every_thread() -> Iterator[None]:
             replacements.installed,
         ):
             undo.enter_context(registered())
-        undo.enter_context(cuda_api.generators())
+        undo.enter_context(cuda_api.replaced_classes())
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
             undo.callback(os.environ.pop, name, None)

@@ -7,6 +7,7 @@ Two rules add assumed values: every float is finite, and a model's choices are b
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _MOST_ELEMENTS, _MOST_BYTES = 2**24, 2**28  # in one tensor, and in all of them
 _COMPARISONS = {getattr(aten, x).Scalar: getattr(operator, x) for x in "lt le gt ge ne".split()}
+_DECIDED_BY = {  # the value of one side that settles the result. So generation ends at its limit
+    **dict.fromkeys([aten.bitwise_or.Tensor, aten.logical_or.default], True),
+    **dict.fromkeys([aten.bitwise_and.Tensor, aten.logical_and.default], False),
+}
 _CHOICES = {aten.topk.default, aten.argmax.default, aten.max.dim}
 
 
@@ -78,21 +83,29 @@ class Values:
         reads = [] if name.endswith("_like") or name.startswith("new_") else inputs
         worth_it = (new or written) and all(can_keep(x.shape, x.dtype) for x in new)
         if worth_it and all(map(is_known, reads)) and "empty" not in name:
-            results = tensors_in([self.run_for_real(op, args, kwargs)])
-            assumed = any(map(is_assumed, reads))
-            for x, values in zip(new, results[len(results) - len(new) :], strict=True):
-                self.keep(x, values, assumed)
-            for contents in filter(None, map(contents_of, written)):
-                contents.assumed = assumed
-            return
+            with suppress(NotImplementedError):  # a CPU lacks a few of CUDA's kernels
+                results = tensors_in([self.run_for_real(op, args, kwargs)])
+                assumed = any(map(is_assumed, reads))
+                for x, values in zip(new, results[len(results) - len(new) :], strict=True):
+                    self.keep(x, values, assumed)
+                for contents in filter(None, map(contents_of, written)):
+                    contents.assumed = assumed
+                return
         for contents in filter(None, map(contents_of, written)):
             contents.values = None
         if op is aten._is_all_true.default:  # torch.distributions checks its arguments so
             self.assume(new[0], True)
+        elif op in _DECIDED_BY and (decided := self._decided(_DECIDED_BY[op], inputs)) is not None:
+            self.keep(new[0], decided)
         elif op in _COMPARISONS and new[0].numel() == 1 and (result := contents_of(new[0])):
             result.guess = _COMPARISONS[op](placeholder.TESTS_AS, args[1])
         elif op in _CHOICES and self._simulation.modules.in_forward:
             self._balance(new[-1], args[0], _dim_of(op, args))
+
+    def _decided(self, value: bool, sides: list[Tensor]) -> Tensor | None:
+        with torch._C._DisableTorchDispatch():
+            known = (real(x) for x in sides if is_known(x) and x.dtype == torch.bool)
+            return next((x for x in known if x.eq(value).all()), None)
 
     def run_for_real(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def real_or_zeros(x: Tensor) -> Tensor:
@@ -130,7 +143,7 @@ class Values:
         """Their values are about to decide a shape."""
         if not all(map(is_known, tensors)):
             raise placeholder.needs_values()
-        self._simulation.value_dependent_shapes += 1
+        self._simulation.effects += 1
         if any(is_assumed(x) for x in tensors):
             self._simulation.note(
                 "Routing is taken to be balanced: each expert gets as many tokens."
@@ -158,15 +171,8 @@ class Values:
                 return values.reshape(shape).tolist()
         if shape and not x.is_floating_point() and self._simulation.modules.in_forward:
             raise placeholder.needs_values()
-        return np.array(Placeholder(), dtype=object).repeat(x.numel()).reshape(shape).tolist()
-
-    def truth(self, x: Tensor) -> bool:
-        if x.numel() != 1:
-            raise RuntimeError("Boolean value of Tensor with more than one value is ambiguous")
-        value = self.item(x)
-        if isinstance(value, Placeholder) and x.dtype == torch.bool:
-            return placeholder.branch(getattr(contents_of(x), "guess", False))
-        return bool(value)
+        unknown = Placeholder(x.dtype != torch.bool or getattr(contents_of(x), "guess", False))
+        return np.array(unknown, dtype=object).repeat(x.numel()).reshape(shape).tolist()
 
     def numpy(self, x: Tensor) -> Any:
         """Unknown integers become floats, since only a float can be NaN. An image is black."""
@@ -178,7 +184,7 @@ class Values:
         self._simulation.files.frozen = True  # since NumPy could save it
         if x.dtype == torch.uint8:
             return np.zeros(x.shape, np.uint8)
-        return np.full(x.shape, placeholder.NAN, np.float64 if x.itemsize == 8 else np.float32)
+        return placeholder.array(x.shape)
 
 
 def _dim_of(op: Any, args: Any) -> int | None:

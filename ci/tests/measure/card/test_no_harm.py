@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn, save
 
+from ci.tests.helpers import training_steps as steps
 from ci.tests.helpers.processes import DEADLINE_SECONDS
 from lib.measure import TraceError, simulated_card
 
@@ -78,6 +80,15 @@ def test_a_trained_model_and_its_optimizer_come_back_from_the_card():
     assert model[0].weight.isfinite().all()
 
 
+def test_an_optimizer_that_has_stepped_keeps_its_count():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(4)).sum().backward(), optimizer.step()
+    with simulated_card():
+        model.cuda(), optimizer.load_state_dict(optimizer.state_dict()), optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 1
+
+
 def test_the_card_cannot_overwrite_an_older_tensor():
     real = nn.Linear(4, 4)
     with simulated_card(), pytest.raises(RuntimeError, match="into an older tensor"):
@@ -129,6 +140,10 @@ SAVES = [
     lambda state, path: dcp.save(state, checkpoint_id=path.parent),
     through_a_file(lambda state, file: torch.save(state, file)),
     through_a_file(pickle.dump),
+    lambda _, path: torch.jit.script(nn.Linear(4, 4).cuda()).save(path),
+    lambda _, path: torch.jit.save(
+        torch.jit.trace(nn.Linear(4, 4).cuda(), torch.ones(4).cuda()), path
+    ),
     through_memory,
     by_renaming,
     with_a_backup,
@@ -141,6 +156,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("exists", [True, False])
 @pytest.mark.parametrize("save_it", SAVES)
 def test_nothing_from_the_card_is_saved(tmp_path, save_it, exists):
@@ -160,11 +176,41 @@ def test_a_save_that_we_cannot_skip_is_refused(tmp_path):
     assert path.read_bytes() == b"real work"
 
 
-def test_an_array_from_the_card_does_not_replace_real_results(tmp_path):
-    np.save(path := tmp_path / "results.npy", [1.0])
+@pytest.mark.parametrize(
+    "save_it",
+    [
+        lambda x, path: np.save(path, x.cpu().numpy()),
+        lambda x, path: np.savetxt(path, x.cpu().numpy()),
+        lambda x, path: safetensors.numpy.save_file({"x": x.cpu().numpy()}, path),
+        lambda x, path: path.write_bytes(pickle.dumps(x.tolist())),
+    ],
+)
+def test_placeholders_do_not_replace_real_results(tmp_path, save_it):
+    (path := tmp_path / "results.npy").write_bytes(b"real work")
     with simulated_card():
-        np.save(path, torch.ones(4, device="cuda").cpu().numpy())
-    assert np.load(path) == [1.0]
+        save_it(torch.ones(4, device="cuda"), path)
+    assert path.read_bytes() == b"real work"
+
+
+@pytest.mark.slow
+def test_save_pretrained_leaves_an_earlier_model_whole(tmp_path):
+    def model(layers):
+        return steps.hugging_face("gpt2", n_layer=layers, n_embd=32, n_head=4)[0]()
+
+    model(layers=1).save_pretrained(tmp_path)
+    before = files_in(tmp_path)
+    with simulated_card():
+        model(layers=2).cuda().save_pretrained(tmp_path, max_shard_size="1MB")
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_accelerate_forgets_the_card():
+    from accelerate import Accelerator, PartialState
+
+    with simulated_card():
+        assert Accelerator().device.type == "cuda"
+    assert not PartialState._shared_state
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

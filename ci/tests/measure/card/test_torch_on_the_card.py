@@ -53,6 +53,7 @@ def test_the_card_describes_itself(name, whole, capability, gib):
         lambda: torch.zeros_like(torch.zeros(8), device="cuda"),
         lambda: torch.randn(8, device="cuda", generator=torch.Generator("cuda")),
         lambda: copy.deepcopy(torch.zeros(8, device="cuda")),
+        lambda: torch.cuda.FloatTensor(8),
         lambda: nn.Linear(1, 8).to(0).bias,
         lambda: nn.Linear(1, 8, device="cuda").bias,
     ],
@@ -100,6 +101,8 @@ def test_what_a_real_card_allows_and_refuses(card):
     x = torch.ones(4, 4, device="cuda")
     assert (x * torch.tensor(2.0)).is_cuda and x[torch.tensor([0, 1])].shape == (2, 4)
     assert torch.ones(2).pin_memory().is_pinned() and not torch.ones(2).is_pinned()
+    assert nn.LazyLinear(8).cuda()(x).shape == (4, 8) and isinstance(x, torch.cuda.FloatTensor)
+    x.record_stream(torch.cuda.current_stream())
     with pytest.raises(TypeError, match="Use Tensor.cpu"):
         x.numpy()
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
@@ -121,6 +124,7 @@ def test_autocast_applies_to_the_card_alone_and_by_cudas_rules(card):
     x, host = torch.ones(4, 4, device="cuda"), torch.ones(4, 4)
     with torch.autocast("cuda"):
         assert [(x @ x).dtype, (x @ x).exp().dtype] == [torch.float16, torch.float32]
+        assert nn.GRU(4, 4).cuda()(x)[0].dtype == torch.float16
         assert (host @ host).dtype == torch.float32 and torch.is_autocast_enabled("cuda")
         with torch.autocast(x.device.type, enabled=False):
             assert (x @ x).dtype == torch.float32
@@ -229,6 +233,8 @@ def test_no_time_is_passed_off_as_the_cards(card):
 def test_what_is_not_simulated_is_refused_by_name(card):
     with pytest.raises(TraceError, match="test_torch_on_the_card.py, line .* CUDA graphs"):
         torch.cuda.CUDAGraph()
+    with pytest.raises(TraceError, match="exports a model"):
+        torch.export.export(nn.Linear(8, 8).cuda(), (torch.zeros(8, device="cuda"),))
     assert plan(card.report(), steps=1).verdict == "cannot tell"
     with pytest.raises(ValueError, match="Only NVIDIA"):
         simulated_card("MI300X")

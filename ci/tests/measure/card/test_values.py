@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lib.measure import TraceError
+from ci.tests.helpers import training_steps as steps
+from lib.measure import TraceError, count_flops, simulated_card
 
 
 class Calls(nn.Module):
@@ -29,6 +30,9 @@ def unknown(*shape):
         lambda x: str(math.exp(x.item())),
         lambda x: str(x.expand(2).tolist()),
         lambda x: str(x.cpu()),
+        lambda x: str(torch.tensor([x, x]).mean().item()),
+        lambda x: str((x.expand(3, 2).cpu().numpy().argmax(1) == np.arange(3)).mean()),
+        lambda x: str(0 + (x.item() == 3)),
         lambda x: repr((x > 0).sum().item()),
         lambda x: f"{torch.tensor([x.item()] * 2).mean():.4f}",
         lambda x: f"{torch.zeros(2).index_put_([torch.tensor(0)], x.cpu()).mean():.4f}",
@@ -43,12 +47,13 @@ def test_numbers_are_taken_to_be_finite(card):
     loss = unknown()
     assert math.isfinite(loss.item()) and math.isfinite(float(loss)) and np.isfinite(loss.item())
     assert torch.isfinite(loss) and not unknown(5).isnan().any() and not math.isnan(loss)
-    assert math.isnan(math.nan) and np.isnan(unknown(3).cpu().numpy()).all()
+    assert math.isnan(math.nan) and np.isfinite(unknown(3).cpu().numpy()).all()
 
 
 def test_a_test_outside_the_model_is_guessed_and_reported(card):
     loss = unknown()
     answers = [bool(loss > 0), loss.item() < math.inf, bool(loss > 100), loss.item() < 1e-6]
+    answers = list(map(bool, answers))
     assert answers == [True, True, False, False]
     assert "tests a value at test_values.py:" in str(card.report())
 
@@ -91,6 +96,37 @@ def test_a_router_is_taken_to_be_balanced_and_its_counts_are_never_shown(card):
     tokens, counts = Calls()(route, unknown(64, 8))
     assert tokens == [16] * 8 and "<simulated>" in str(counts)
     assert "taken to be balanced" in str(card.report())
+
+
+def test_a_count_that_is_only_printed_is_an_impossible_one(card):
+    right = (unknown(4) > 0).sum()
+    assert "%d" % right.item() == f"{int(right)}" == "-999"  # noqa: UP031
+
+
+def test_a_mask_that_went_through_numpy_does_not_select_nothing(card):
+    mask = torch.from_numpy(unknown(4).cpu().numpy() > 0).cuda()
+    with pytest.raises(TraceError, match="needs a value"):
+        unknown(4)[mask]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_generation_runs_to_its_limit(card, do_sample):
+    sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=4, vocab_size=256)
+    model = steps.hugging_face("llama", num_hidden_layers=1, **sizes)[0]().cuda().eval()
+    prompt = torch.tensor([[5, 6, 7]], device="cuda")
+    assert model.generate(prompt, max_new_tokens=4, do_sample=do_sample).shape == (1, 7)
+
+
+@pytest.mark.slow
+def test_transformers_mixture_of_experts_costs_what_it_really_does():
+    sizes = dict(hidden_size=64, intermediate_size=128, num_attention_heads=8, vocab_size=256)
+    step = steps.hugging_face("mixtral", dtype=torch.bfloat16, num_hidden_layers=1, **sizes)
+    with count_flops() as real:
+        steps.train(*step, torch.optim.AdamW)
+    with simulated_card() as card:
+        steps.train(*step, torch.optim.AdamW, device="cuda")
+    assert 2 * card.report().flops == real.total
 
 
 def test_packed_sequences(card):
