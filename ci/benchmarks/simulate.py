@@ -1,6 +1,6 @@
 """The simulated card: against published A100 runs and real compiled steps, and its own cost.
 
-Run as `python -m ci.benchmarks.simulate` (Linux, macOS). The real compiled steps need a C++ compiler.
+Run as `python -m ci.benchmarks.simulate` (Linux, macOS). Real compiling needs a C++ compiler.
 """
 
 import json
@@ -71,7 +71,7 @@ def _compiled() -> None:
             return super().forward(input).square().mean()
 
     def blocks() -> nn.Module:
-        sizes = (nn.LayerNorm, 128), (nn.Linear, 128, 512), (nn.GELU,), (nn.Linear, 512, 128)
+        sizes: Any = (nn.LayerNorm, 128), (nn.Linear, 128, 512), (nn.GELU,), (nn.Linear, 512, 128)
         return WithItsLoss(*(layer(*size) for _ in range(4) for layer, *size in sizes))
 
     gpt2 = dict(n_layer=2, n_embd=128, n_head=4, vocab_size=2048, bos_token_id=0, eos_token_id=0)
@@ -88,7 +88,7 @@ def _compiled() -> None:
     }
     print("\n| Model | Eager, MB | Compiled, MB | Simulated | Error |\n|---|---|---|---|---|")
     for name, (make_model, *rest) in cases.items():
-        step = (lambda make=make_model: torch.compile(make())), *rest
+        step: Any = (lambda make=make_model: torch.compile(make())), *rest
         eager, ours = steps.real_peak(make_model, *rest), account(*step).peak_bytes
         steps.real_peak(*step)  # which compiles it
         real = steps.real_peak(*step)

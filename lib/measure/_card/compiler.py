@@ -4,6 +4,7 @@ Inductor writes a Python wrapper that allocates and frees each buffer, and calls
 We have it write the one for a CPU, and run that. So no C++ compiler is needed.
 """
 
+import gc
 import itertools
 import re
 import sys
@@ -77,6 +78,10 @@ def _trace(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -
             return original(*args, **kwargs)
     except exc.TorchDynamoException as error:
         _doubt(simulation, error)
+    finally:
+        if simulation.has_compiler_garbage:  # whose cycles hold a frame's tensors, for a while
+            simulation.has_compiler_garbage = False
+            gc.collect()
     return ConvertFrameReturn(apply_to_code=False)  # so it runs eagerly, this time
 
 
@@ -90,6 +95,7 @@ def _convert(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any)
             print(f"Simulating torch.compile: {seconds} s so far", file=sys.stderr, flush=True)
 
     simulation.compiled.add(args[1].f_code)
+    simulation.has_compiler_garbage = True
     done = threading.Event()
     threading.Thread(target=tick, daemon=True).start()
     try:

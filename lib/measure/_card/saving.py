@@ -71,7 +71,7 @@ if importlib.util.find_spec("safetensors"):
 
 
 @replaces(torch.jit.ScriptModule, "save")
-@replaces(torch.jit.RecursiveScriptModule, "save")
+@replaces(torch.jit._script.RecursiveScriptModule, "save")
 def _save_a_script(
     simulation: "Simulation", original: Any, module: Any, f: Any, **kwargs: Any
 ) -> None:

@@ -57,7 +57,7 @@ class Simulation:
         self.recorder, self.originals, self.files = Recorder(self), Originals(), Files(self)
         self.placeholders = 0
         self.effects = 0  # copies to the host, and shapes that followed from values
-        self.needs_flash_attention = False
+        self.needs_flash_attention = self.has_compiler_garbage = False
         self.guesses: Counter[str] = Counter()  # by the line that tested a value
         self.doubt = self.refused = ""  # the last lasts only until the card is entered again
         self.compiled: set[CodeType] = set()
