@@ -13,7 +13,7 @@ from sphinx.cmd.build import build_main
 
 from ci.venvs import ROOT
 
-_DOCS = ["teaching", "lib", "training", "measurements", "contributing"]
+_DOCS = ["simulated-card", "teaching", "lib", "training", "measurements", "contributing"]
 _MARKER = ".buildinfo"  # Sphinx writes it, so a folder that has it is ours to replace
 
 
