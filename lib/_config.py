@@ -16,18 +16,27 @@ class Family(NamedTuple):
     output_norms: bool = False  # after attention and after the MLP
     float32_norms: bool = False  # which multiply by their weight before they round to 16 bits
     soft_caps: bool = False  # a tanh on the logits and the scores, so attention is written out
+    unwindowed_every: int = 0  # of its blocks, one in this many has no sliding window
+    expert_width: str = ""  # for a mixture of experts, the config's name for that size
 
 
 _KV, _BOTH = ("num_key_value_heads",), ("num_key_value_heads", "head_dim")
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(False, _KV),
-    "qwen2": Family(False, _KV),
-    "qwen3": Family(False, _BOTH, head_norms=True),
+    "qwen2": Family(False, _KV, unwindowed_every=1),
+    "qwen3": Family(False, _BOTH, head_norms=True, unwindowed_every=1),
     "gemma": Family(True, _BOTH, float32_norms=True),
-    "gemma2": Family(True, _BOTH, output_norms=True, float32_norms=True, soft_caps=True),
-    "gemma3_text": Family(True, _BOTH, head_norms=True, output_norms=True, float32_norms=True),
+    "gemma2": Family(
+        True, _BOTH, output_norms=True, float32_norms=True, soft_caps=True, unwindowed_every=2
+    ),
+    "gemma3_text": Family(
+        True, _BOTH, head_norms=True, output_norms=True, float32_norms=True, unwindowed_every=6
+    ),
     "phi3": Family(),
+    "mixtral": Family(False, _KV, expert_width="intermediate_size"),
+    "qwen3_moe": Family(False, _KV, head_norms=True, expert_width="moe_intermediate_size"),
+    "olmoe": Family(head_norms=True, expert_width="intermediate_size"),
 }
 _SIZES = {  # their name for each of ours
     "layers": "num_hidden_layers",
@@ -35,6 +44,12 @@ _SIZES = {  # their name for each of ours
     "heads": "num_attention_heads",
     "mlp": "intermediate_size",
     "vocab": "vocab_size",
+}
+# Gemma 3's published configs leave out each size of the text model that equals transformers' default.
+_NESTED_DEFAULTS = {
+    "gemma3_text": dict(
+        vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, head_dim=256
+    )
 }
 _MOST_BYTES = 10**7
 
@@ -44,6 +59,14 @@ def sizes_in_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError("it is over 10 MB, so it is not a config.json")
     config = json.loads(path.read_bytes())
+    if isinstance(config, dict) and isinstance(text := config.get("text_config"), dict):
+        outer = {
+            key: config[key]
+            for key in ("tie_word_embeddings", "quantization_config")
+            if key in config
+        }
+        config = _NESTED_DEFAULTS.get(str(text.get("model_type")), {}) | outer | text
+        warn_every_time(f"{path} has more than a text model. A Shape has only that", stacklevel=3)
     model_type = config.get("model_type") if isinstance(config, dict) else None
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(
@@ -51,16 +74,24 @@ def sizes_in_config(path: Path) -> dict[str, Any]:
             "For any other model, use lib.measure.account"
         )
     family = FAMILIES[model_type]
-    if missing := [key for key in (*_SIZES.values(), *family.also_needs) if key not in config]:
+    names = _SIZES | (_names_for_experts(config, family) if family.expert_width else {})
+    if missing := [key for key in (*names.values(), *family.also_needs) if key not in config]:
         raise ValueError(f"it does not give {', '.join(missing)}")
     if config.get("quantization_config"):
         message = f"{path} is quantized. A Shape has only its sizes, so it counts unquantized bytes"
         warn_every_time(message + ": the quantization_config is not used", stacklevel=3)
     slides = config.get("use_sliding_window", not model_type.startswith("qwen"))
-    return {ours: config[theirs] for ours, theirs in _SIZES.items()} | {
+    return {ours: config[theirs] for ours, theirs in names.items()} | {
         "kv_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
         "head_size": config.get("head_dim"),
         "tied": config.get("tie_word_embeddings", family.tied),
         "model_type": model_type,
         "sliding_window": config.get("sliding_window") if slides else None,
     }
+
+
+def _names_for_experts(config: dict[str, Any], family: Family) -> dict[str, str]:
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+        raise ValueError("only some of its blocks have experts, and a Shape's blocks are all alike")
+    experts = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    return {"mlp": family.expert_width, "experts": experts, "active_experts": "num_experts_per_tok"}

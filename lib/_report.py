@@ -39,6 +39,16 @@ class TracedTensor(NamedTuple):
         return _component(self.module, "(top level)")
 
 
+class Collective(NamedTuple):
+    """One exchange between ranks, as one of them sees it."""
+
+    kind: str  # such as "all-gather"
+    tensor_bytes: int  # of the whole tensor
+    sent_bytes: int  # by this rank, in a ring
+    ranks: int  # that take part
+    machines: int  # of eight cards each, over which those are spread
+
+
 class TracedOperator(NamedTuple):
     """One operator of a step. If it runs in several micro-batches, the counts cover all `calls`."""
 
@@ -49,6 +59,7 @@ class TracedOperator(NamedTuple):
     dtype: "torch.dtype | str | None"  # of its matmuls, or "tf32"
     phase: str  # "forward", "backward" or "update"
     calls: int = 1
+    collective: Collective | None = None
 
     @property
     def component(self) -> str:
@@ -74,10 +85,23 @@ class Report:
     needs_flash_attention: bool  # whether a card without it would store T x T scores
     uncounted: tuple[str, ...]  # operators that may do much arithmetic, and are not in `flops`
     card: Card | None = None  # the simulated one. None from `account`
+    cards: int = 1  # that were simulated. The figures are those of one, but for `parameters`
     steps: int = 2  # the optimizer's. With none, `flops` and `operators` are the whole run's
     placeholders: int = 0  # values that the code read from the card, which has none
     notes: tuple[str, ...] = ()  # what the simulation assumed or left out
     doubt: str = ""  # why these figures may not be those of a real run, if there is a reason
+
+    @property
+    def sent_by_collective(self) -> dict[str, int]:
+        """The bytes that this rank sends in a step, for each kind of collective."""
+        sent: Counter[str] = Counter()
+        for each in filter(None, (operator.collective for operator in self.operators)):
+            sent[each.kind] += each.sent_bytes
+        return dict(sent)
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(self.sent_by_collective.values())
 
     @property
     def notes_text(self) -> str:
@@ -107,11 +131,13 @@ class Report:
 
     def _summary(self) -> list[tuple[str, ...]]:
         how = "an estimate for CUDA" if self.kernels == "cuda" else "with CPU kernels"
-        how = f"simulated, on one {self.card.name}" if self.card else how
-        flops = "FLOPs a step" if self.steps else "FLOPs in all"
+        which = f"rank 0 of {self.cards:,} ×" if self.cards > 1 else "one"
+        how = f"simulated, on {which} {self.card.name}" if self.card else how
+        period = "a step" if self.steps else "in all"
+        recomputed = "with any recomputation" + ", on this rank" * (self.cards > 1)
         rows: list[tuple[str, ...]] = [
             ("parameter count", f"{self.parameters:,}", ""),
-            (flops, f"{self.flops:.4g}", self.uncounted_text or "with any recomputation"),
+            (f"FLOPs {period}", f"{self.flops:.4g}", self.uncounted_text or recomputed),
             ("peak memory", si(self.peak_bytes, "B"), how),
         ]
         for kind, nbytes in self.at_peak.items():
@@ -120,6 +146,9 @@ class Report:
             rows.append((f"  {kind}", si(nbytes, "B"), f"{share}  {dtypes}"))
         if self.reserved_bytes is not None:
             rows.append(("reserved", si(self.reserved_bytes, "B"), "by CUDA's caching allocator"))
+        if self.sent_bytes:
+            rows.append((f"sent {period}", si(self.sent_bytes, "B"), "by this rank, in a ring"))
+            rows += [(f"  {x}", si(n, "B"), "") for x, n in self.sent_by_collective.items()]
         return rows
 
     def _dtypes(self, kind: str) -> str:

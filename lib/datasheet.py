@@ -15,6 +15,8 @@ from lib._numbers import plain
 H100 = "NVIDIA H100 80GB HBM3"  # the SXM card, which "an H100" means throughout the lecture
 # The CUDA context, and what libraries keep beside it. One published A100 run took 0.92 GB.
 CONTEXT_BYTES = 10**9
+CARDS_IN_A_MACHINE, MOST_CARDS = 8, 2**17  # the last is the most that can be simulated
+NETWORK_BYTES_PER_SEC = 50e9  # between machines, for each card: InfiniBand at 400 gigabits
 _DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
 
 
@@ -118,6 +120,8 @@ _CHIPS = {  # for each compute capability, the multiprocessors of its cards, by 
     (10, 0): {"B200": 148},
     (12, 0): {"5090": 170},
 }
+# GB/s in one direction, which is half of what NVIDIA quotes.
+_NVLINK = dict(V100=150, A100=300, H800=200, H100=450, H20=450, H200=450, GH200=450, B200=900)
 
 
 def _words(name: str) -> set[str]:
@@ -199,3 +203,10 @@ def total_memory_bytes(name: str | Card) -> int:
 def bandwidth_bytes_per_sec(name: str | Card) -> float:
     """How fast the card `name` reads and writes its own memory."""
     return find(name).bandwidth_gb_per_sec * 1e9
+
+
+def link_bytes_per_sec(name: str | Card) -> float:
+    """How fast the card `name` sends to the others in its machine: by NVLink, or else PCIe 5.0."""
+    words = _words(find(name).name)
+    over_nvlink = [gb for model, gb in _NVLINK.items() if model.lower() in words]
+    return 1e9 * (over_nvlink[0] if over_nvlink and words.isdisjoint({"pcie", "nvl"}) else 64)

@@ -7,3 +7,8 @@ ACTIVATIONS = "activations"  # kept by the forward pass, for the backward pass
 TEMPORARIES = "temporaries"  # alive only within a pass or an update
 
 KINDS = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES)
+
+# A ledger has these only if the job does.
+BUCKETS = "gradient buckets"  # the copies that DDP or FSDP2 sends
+GATHERED = "gathered weights"  # whole weights, which FSDP2 holds while a block runs
+KV_CACHE = "KV cache"

@@ -22,9 +22,11 @@ class Shape:
     width: int  # the numbers that stand for each token
     heads: int  # of the queries, in attention
     kv_heads: int  # keys and values may have fewer heads, each shared by a group of queries
-    mlp: int  # the width inside the feed-forward layer
+    mlp: int  # the width inside the feed-forward layer, or inside each expert
     vocab: int  # the number of different tokens
     tied: bool = False  # whether the output head reuses the embedding's matrix
+    experts: int = 1  # the MLPs in each block. With several, it is a mixture of experts
+    active_experts: int = 1  # those that each token uses
     # `head_size`, if it was given. It is kept apart so that a head size which was not given still
     # follows the width through dataclasses.replace.
     given_head_size: int | None = None
@@ -42,6 +44,8 @@ class Shape:
         mlp: int,
         vocab: int,
         tied: bool = False,
+        experts: int = 1,
+        active_experts: int = 1,
         head_size: int | None = None,
         given_head_size: int | None = None,
         model_type: str | None = None,
@@ -50,6 +54,7 @@ class Shape:
         sizes = dict(
             layers=layers, width=width, heads=heads, kv_heads=kv_heads, mlp=mlp, vocab=vocab
         )
+        sizes |= dict(experts=experts, active_experts=active_experts)
         head_size = given_head_size if head_size is None else head_size
         optional = dict(head_size=head_size, sliding_window=sliding_window)
         for name, value in (sizes | optional).items():
@@ -61,6 +66,8 @@ class Shape:
             raise ValueError(f"head_size must be even, for rotary positions, not {head_size}")
         if heads % kv_heads:
             raise ValueError(f"heads {heads} must be a multiple of kv_heads {kv_heads}")
+        if active_experts > experts:
+            raise ValueError(f"active_experts {active_experts} must be at most experts {experts}")
         if model_type not in (None, *FAMILIES):
             raise ValueError(f"model_type must be one of {list(FAMILIES)}, not {model_type!r}")
         vars(self).update(sizes, tied=tied, given_head_size=head_size)
@@ -75,9 +82,10 @@ class Shape:
     def from_config(cls, path: str | os.PathLike[str]) -> "Shape":
         """The shape in the Hugging Face config.json at `path`, which may be its folder.
 
-        It reads dense models like Llama: Mistral, Qwen, Gemma and Phi-3. Their biases and extra
-        norms, which are under 0.1% of the parameters, are left out. `estimate` counts what
-        transformers' own model and loss keep, for a Shape that was read in this way.
+        It reads models like Llama (Mistral, Qwen, Gemma and Phi-3), and the mixtures of experts
+        Mixtral, Qwen3-MoE and OLMoE. Their biases and extra norms, which are under 0.1% of the
+        parameters, are left out. `estimate` counts what transformers' own model and loss keep, for
+        a Shape that was read in this way.
         """
         path = Path(path).expanduser()
         file = path / "config.json" if path.is_dir() else path
@@ -90,6 +98,8 @@ class Shape:
 
     def _sizes(self) -> dict[str, int]:
         sizes = {name: getattr(self, name) for name in _SIZES}
+        if self.experts > 1:
+            sizes |= dict(experts=self.experts, active_experts=self.active_experts)
         unusual = self.heads * self.head_size != self.width
         return sizes | ({"head_size": self.head_size} if unusual else {})
 
@@ -114,6 +124,16 @@ PRESETS = {  # from each model's published configuration
     ),
     "llama-2-7b": Shape(layers=32, width=4096, heads=32, kv_heads=32, mlp=11_008, vocab=32_000),
     "mistral-7b": Shape(layers=32, width=4096, heads=32, kv_heads=8, mlp=14_336, vocab=32_000),
+    "mixtral-8x7b": Shape(
+        layers=32,
+        width=4096,
+        heads=32,
+        kv_heads=8,
+        mlp=14_336,
+        vocab=32_000,
+        experts=8,
+        active_experts=2,
+    ),
     "llama-3-8b": Shape(layers=32, width=4096, heads=32, kv_heads=8, mlp=14_336, vocab=128_256),
     "llama-3-70b": Shape(layers=80, width=8192, heads=64, kv_heads=8, mlp=28_672, vocab=128_256),
     "llama-3.1-405b": Shape(

@@ -1,6 +1,6 @@
 """Instruments that watch real PyTorch. They know none of the lecture's formulas or models."""
 
-from lib._report import Report, TracedOperator, TracedTensor
+from lib._report import Collective, Report, TracedOperator, TracedTensor
 from lib.measure._account import account
 from lib.measure._allocator import reserved_bytes
 from lib.measure._device import DeviceError, device_name, get_device, half_dtype, synchronize
@@ -12,6 +12,7 @@ from lib.measure._timing import copy_bandwidth, matmul_ceiling, median_seconds
 from lib.measure._traffic import Traffic, count_traffic
 
 __all__ = [
+    "Collective",
     "DeviceError",
     "Flops",
     "Memory",

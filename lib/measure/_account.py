@@ -18,7 +18,7 @@ def account(
     make_model: Callable[[], nn.Module],
     make_batch: Callable[[], Any],
     loss_fn: Callable[[Any, Any], Any],
-    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
+    make_optimizer: Callable[..., torch.optim.Optimizer] | None = torch.optim.AdamW,
     kernels: Literal["cpu", "cuda"] = "cpu",
     autocast: torch.dtype | None = None,
     *,
@@ -32,7 +32,8 @@ def account(
         make_batch: Returns one batch, in any form. It is counted as activations.
         loss_fn: Takes the model and the batch, and returns the loss. It may return a tuple that
             starts with the loss, or an object with a `.loss`: that lives until backward ends.
-        make_optimizer: Takes the model's parameters, and returns a new optimizer.
+        make_optimizer: Takes the model's parameters, and returns a new optimizer. With None,
+            `loss_fn` is traced once under `no_grad`, for inference, and may return anything.
         kernels: Whose kernels to follow. "cuda" follows an A100 or newer, and needs no GPU.
         autocast: The 16-bit dtype for mixed precision, or None.
         accumulate: The micro-batches in a step, each like `make_batch`'s. FLOPs cover them all.
@@ -57,7 +58,9 @@ def account(
         )
     if not (isinstance(accumulate := plain(accumulate), int) and accumulate >= 1):
         raise ValueError(f"accumulate must be a positive whole number, not {accumulate!r}")
-    for make in (make_model, make_batch, make_optimizer):
+    if make_optimizer is None and accumulate > 1:
+        raise ValueError("There are no gradients to accumulate without an optimizer")
+    for make in (make_model, make_batch, make_optimizer or torch.optim.SGD):
         if isinstance(make, nn.Module) or not callable(make):
             raise TypeError(f"Pass a function or lambda that makes the {type(make).__name__}")
 

@@ -12,12 +12,16 @@ _MIB = 2**20
 class Pool:
     """The free blocks in the segments that serve small requests, or those that serve large ones."""
 
-    def __init__(self, name: str, page_bytes: int, smallest_remainder: int) -> None:
-        self.name, self.page_bytes, self._smallest_remainder = name, page_bytes, smallest_remainder
+    def __init__(self, is_small: bool, stream: int, expandable: bool) -> None:
+        self.name, self.stream = "small_pool" if is_small else "large_pool", stream
+        self.page_bytes = (2 if is_small else 20) * _MIB
+        self._smallest_remainder = 512 if is_small or expandable else _MIB + 1
         self._by_size: list[tuple[int, int]] = []  # (size, address), sorted
         self.end_of: dict[int, int] = {}
         self.start_of: dict[int, int] = {}
-        self.top = page_bytes << 22  # the address where its last segment ends
+        self.top = (self.page_bytes << 22) + (
+            20 * stream << 46
+        )  # the address where its last segment ends
 
     def take(self, size: int) -> tuple[int, int] | None:
         """The start and end of the smallest free block that is large enough, if there is one."""
@@ -50,16 +54,16 @@ class Allocator:
 
     def __init__(self, expandable: bool = False) -> None:
         self.expandable, self.reserved = expandable, 0
-        self.small = Pool("small_pool", 2 * _MIB, smallest_remainder=512)
-        self.large = Pool("large_pool", 20 * _MIB, 512 if expandable else _MIB + 1)
+        self.pools: dict[tuple[bool, int], Pool] = {}  # a block serves only the stream that made it
         self.in_use: dict[Hashable, tuple[Pool, int, int]] = {}
 
-    def request(self, tensor: Hashable, nbytes: int) -> None:
+    def request(self, tensor: Hashable, nbytes: int, stream: int = 0) -> None:
         """Give `tensor` a block of `nbytes`, and then free the one that it had."""
         old = self.in_use.get(tensor)
         if nbytes:
             size = round_up(nbytes, 512)
-            pool = self.small if size <= _MIB else self.large
+            if (pool := self.pools.get(key := (size <= _MIB, stream))) is None:
+                pool = self.pools[key] = Pool(*key, self.expandable)
             while (block := pool.take(size)) is None:
                 self.grow(pool, size)
             self.in_use[tensor] = pool, *block

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from lib.measure._record import Allocation, Record
+from lib.measure._record import Allocation, Record, resized
 from lib.measure._watch import watch
 
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
@@ -78,8 +78,13 @@ def track_memory() -> Iterator[Memory]:
     >>> memory.peak, memory.held
     (8000, 4000)
     """
-    with closing(Record()) as record, watch(partial(_record_allocations, record)):
-        yield Memory(record)
+    with closing(Record()) as record:
+        with watch(partial(_record_allocations, record), partial(_record_a_resize, record)):
+            yield Memory(record)
+
+
+def _record_a_resize(record: Record, storage: torch.UntypedStorage) -> None:
+    record.add_storage(storage, resized(storage.size()), storage.size())
 
 
 def _record_allocations(
@@ -96,7 +101,7 @@ def _record_allocations(
         announced = op is _LIFT_FRESH and storage.resizable()
         if announced or storage.nbytes() != before.get(id(storage), 0):
             made = Allocation(tuple(tensor.shape), tensor.dtype, op.name())
-            record.add_storage(storage, made)
+            record.add_storage(storage, made, storage.nbytes())
     return result
 
 

@@ -27,6 +27,11 @@ class Allocation:
     nbytes: int = 0  # now: 0 once it has been released
 
 
+def resized(nbytes: int) -> Allocation:
+    """For a storage that is first seen when `UntypedStorage.resize_` is called."""
+    return Allocation((nbytes,), torch.uint8, "resize_")
+
+
 class Change(NamedTuple):
     allocation: Allocation
     nbytes: int  # how much it grew: negative for a release
@@ -43,15 +48,15 @@ class Record:
         self._unlabelled: set[Allocation] = set()
         self._released: deque[KeyedRef[int, torch.UntypedStorage]] = deque()
 
-    def add_storage(self, storage: torch.UntypedStorage, allocation: Allocation) -> None:
-        """Note that `storage` is new, or has been resized, and follow it until it is released."""
+    def add_storage(self, storage: torch.UntypedStorage, allocation: Allocation, size: int) -> None:
+        """Note that `storage` is new, or has a new `size`, and follow it until it is released."""
         self.note_releases()
         if id(storage) not in self._alive:
             # The callback runs no Python code, because Python would ignore a Ctrl-C during it.
             reference = KeyedRef(storage, self._released.append, id(storage))
             self._alive[id(storage)] = allocation, reference
             self._unlabelled.add(allocation)
-        self._resize(self._alive[id(storage)][0], storage.nbytes())
+        self._resize(self._alive[id(storage)][0], size)
 
     def label(self, kind: str, phase: str | None) -> None:
         """Give `kind` to every live allocation that has none, and note that `phase` has ended."""
@@ -62,17 +67,22 @@ class Record:
             while self._unlabelled:
                 self._unlabelled.pop().kind = kind
 
-    def describe(self, tensor: torch.Tensor, module: str, kind: str | None) -> None:
-        """Say which `module`, and perhaps which `kind`, the storage of a live tensor belongs to."""
+    def describe(self, tensor: torch.Tensor, module: str | None, kind: str | None) -> None:
+        """Say which `module`, or which `kind`, the storage of a live tensor belongs to."""
         self.note_releases()
         if entry := self._alive.get(id(tensor.untyped_storage())):
             allocation = entry[0]
-            allocation.module = module
+            allocation.module = allocation.module if module is None else module
             if tensor.nbytes == allocation.nbytes:
                 allocation.shape = tuple(tensor.shape)
             if kind:
                 allocation.kind = kind
                 self._unlabelled.discard(allocation)
+
+    def kind_of(self, tensor: torch.Tensor) -> str | None:
+        self.note_releases()
+        entry = self._alive.get(id(tensor.untyped_storage()))
+        return entry[0].kind if entry else None
 
     def close(self) -> None:
         """Stop following the storages, so that the figures stay as they are."""
@@ -112,6 +122,8 @@ class Record:
             self._resize(allocation, 0)
 
     def _resize(self, allocation: Allocation, nbytes: int) -> None:
+        if nbytes == allocation.nbytes:
+            return
         if self._allocator:
             self._allocator(allocation, nbytes)
         self._changes.append(Change(allocation, nbytes - allocation.nbytes))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lib import datasheet
+from lib._numbers import plain_numbers
 from lib._report import Report
 from lib.datasheet import Card
 from lib.measure._errors import naming_the_version
@@ -30,12 +31,15 @@ class SimulatedCard:
         return self._simulation.report()
 
     def __repr__(self) -> str:
-        return f"a simulated {getattr(self._simulation.card, 'name', 'CPU')}"
+        name, cards = getattr(self._simulation.card, "name", "CPU"), self._simulation.ranks.cards
+        return f"a simulated {name}" + f", rank 0 of {cards:,}" * (cards > 1)
 
 
-def simulated_card(card: str | Card = datasheet.H100) -> SimulatedCard:
+@plain_numbers
+def simulated_card(card: str | Card = datasheet.H100, cards: int | None = None) -> SimulatedCard:
     """Inside its `with` block, torch behaves as on a machine with that `card`.
 
+    With `cards`, the block runs as rank 0 of that many, as if torchrun had started it.
     Nothing is computed there, so it needs no GPU and hardly any memory.
 
     >>> import torch
@@ -49,4 +53,4 @@ def simulated_card(card: str | Card = datasheet.H100) -> SimulatedCard:
     with naming_the_version():
         from lib.measure._card.simulation import Simulation
 
-        return SimulatedCard(Simulation(datasheet.find(card)))
+        return SimulatedCard(Simulation(datasheet.find(card), cards))

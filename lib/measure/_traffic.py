@@ -6,23 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import psutil
-import torch.distributed as dist
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from lib._warnings import warn_every_time
+from lib.measure._collectives import Call, kind_of
 from lib.measure._watch import watch
-
-# Each operator's collective, which argument holds the whole tensor, and its trips round a ring.
-_COLLECTIVES = {
-    "c10d::allreduce_": ("all-reduce", 0, 2),
-    "c10d::broadcast_": ("broadcast", 0, 1),  # on average: the last rank sends nothing
-    "c10d::allgather_": ("all-gather", 0, 1),
-    "c10d::_allgather_base_": ("all-gather", 0, 1),
-    "c10d::reduce_scatter_": ("reduce-scatter", 1, 1),
-    "c10d::_reduce_scatter_base_": ("reduce-scatter", 1, 1),
-}
-_NO_BYTES = ("barrier", "wait_tensor", "_wrap_tensor_autograd")
 
 
 class Traffic:
@@ -32,18 +18,12 @@ class Traffic:
         self.tensor_bytes: dict[str, int] = {}  # of the whole tensors, for each kind of collective
         self.sent_bytes = 0  # what a ring would have this rank send for them
         self.written_bytes: int | None = None  # by this process, as Linux counts it; else None
-        self._missed: set[str] = set()
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.name() in _COLLECTIVES:
-            kind, position, trips = _COLLECTIVES[op.name()]
-            whole = sum(t.nbytes for t in tree_leaves(args[position]) if isinstance(t, Tensor))
-            names = [argument.name for argument in op._schema.arguments]
-            ranks = dist.ProcessGroup.unbox(args[names.index("process_group")]).size()
+        if kind_of(op):
+            kind, whole, sent, *_ = Call(op, args, kwargs).count()
             self.tensor_bytes[kind] = self.tensor_bytes.get(kind, 0) + whole
-            self.sent_bytes += trips * whole * (ranks - 1) // ranks
-        elif "c10d" in op.name() and not op.name().endswith(_NO_BYTES):
-            self._missed.add(op.name())
+            self.sent_bytes += sent
         return op(*args, **kwargs)
 
 
@@ -54,12 +34,9 @@ def _written() -> int:
 
 @contextmanager
 def count_traffic() -> Iterator[Traffic]:
-    """Count this rank's all-reduces, all-gathers, reduce-scatters and broadcasts in the block."""
+    """Count this rank's collectives in the block, with those that DDP, FSDP2 and DTensor call."""
     traffic, before = Traffic(), _written()
     with watch(traffic._run):
         yield traffic
     if sys.platform == "linux":
         traffic.written_bytes = _written() - before
-    if traffic._missed:
-        missed = ", ".join(sorted(traffic._missed))
-        warn_every_time(f"The count may be too low: it leaves out {missed}", stacklevel=3)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from lib.measure._interrupts import raise_waiting_interrupt, safe_interrupts
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+OnResize = Callable[[torch.UntypedStorage], None]
 
 # These have a gradient of their own, so torch shows them whole, but they only call matmuls.
 _MADE_OF_MATMULS = {
@@ -45,9 +46,9 @@ class Watch(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `watch` switches the compiler off once, which is faster than for each call
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, on_resize: OnResize = lambda _: None) -> None:
         super().__init__()
-        self._run = run
+        self._run, self.on_resize = run, on_resize
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -55,7 +56,7 @@ class Watch(TorchDispatchMode):
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # a tensor that wraps others: we see the work on those instead
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
-        key = _inside(func)
+        key = self.inside(func)
         if key and not any(getattr(arg, "is_nested", False) for arg in args):
             with self:
                 return self.open_up(func, key, args, kwargs or {})
@@ -63,6 +64,9 @@ class Watch(TorchDispatchMode):
         if not getattr(func, "is_view", False):  # autograd makes views where it cannot fail
             raise_waiting_interrupt()
         return result
+
+    def inside(self, op: Any) -> DispatchKey | None:
+        return _inside(op)
 
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
         return op._op_dk(key, *args, **kwargs)
@@ -88,12 +92,34 @@ class SharedSetting:
                 self._undo.close()
 
 
+@contextmanager
+def _seeing_resizes() -> Iterator[None]:
+    """FSDP2 frees its gathered weights by resizing their storage, which is no operator."""
+
+    def resize_(storage: Any, size: int) -> Any:
+        if (contents := getattr(storage, "contents", None)) is None:
+            torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+        else:  # a simulated one has no memory, so only the size is noted
+            contents.resized_to, contents.values = size, None
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, Watch):
+                mode.on_resize(storage)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        del torch.UntypedStorage.resize_
+
+
+SEEING_RESIZES = SharedSetting(_seeing_resizes)
 # Otherwise torch.compile would never again compile a function that it first met while we watched.
 _NO_COMPILER = SharedSetting(partial(torch.compiler.set_stance, "force_eager"))
 
 
 @contextmanager
-def watch(run: Run) -> Iterator[None]:
+def watch(run: Run, on_resize: OnResize = lambda _: None) -> Iterator[None]:
     """`Watch` the block, in which compiled code runs eagerly."""
-    with safe_interrupts(), _NO_COMPILER, Watch(run):
+    with safe_interrupts(), _NO_COMPILER, SEEING_RESIZES, Watch(run, on_resize):
         yield

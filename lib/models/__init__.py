@@ -1,4 +1,4 @@
-"""The things that we account for: `cruncher`, `transformer`, `gpt2` and, in `optim`, optimizers."""
+"""The things that we account for: `cruncher`, `gpt2`, `transformer` with its parts, and `optim`."""
 
 from lib.models.cruncher import Cruncher, Linear
 

@@ -3,5 +3,6 @@
 napkin     The formulas that the notebooks derive.
 peak       The activations and temporaries of a Transformer's step, at its worst moment.
 estimate   The time and memory of a Transformer's run, from those formulas alone.
+serving    The memory and speed of generating text, from formulas alone.
 plan       The time and memory of a run, from one step that `account` has traced.
 """

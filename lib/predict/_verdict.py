@@ -6,6 +6,8 @@ from lib._report import Report
 from lib._units import si
 from lib.datasheet import CONTEXT_BYTES, Card, total_memory_bytes
 from lib.kinds import GRADIENTS
+from lib.predict.napkin import active_parameters, transformer_parameters
+from lib.shape import Shape
 
 
 class MemoryVerdict(NamedTuple):
@@ -33,6 +35,28 @@ class MemoryVerdict(NamedTuple):
         )
 
 
+class HasAVerdict:
+    _memory: MemoryVerdict
+
+    @property
+    def total_bytes(self) -> int:
+        """What the card really has."""
+        return int(self._memory.total_bytes)
+
+    @property
+    def verdict(self) -> str:
+        """One of "fits", "close" and "does not fit"."""
+        return self._memory.word
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict == "fits"
+
+    @property
+    def memory_text(self) -> str:
+        return str(self._memory)
+
+
 def memory_verdict(report: Report, card: Card, cards: int) -> MemoryVerdict:
     """A trace does not see a kernel's scratch space, so the margin is at least 5%."""
     buckets = max(report.timeline.get(GRADIENTS, [0])) if cards > 1 else 0
@@ -45,3 +69,12 @@ def duration(days: float) -> str:
     if days < 1 / 24 / 6:
         return si(86_400 * days, "s")
     return f"{days:,.1f} days" if days >= 1 else f"{24 * days:.3g} hours"
+
+
+def cards_text(card: Card, cards: int) -> str:
+    return f"{cards:,} × {card.name}" if cards > 1 else f"one {card.name}"
+
+
+def parameters_text(shape: Shape) -> str:
+    active = f" ({active_parameters(shape) / 1e9:,.3g} billion active)" * (shape.experts > 1)
+    return f"{transformer_parameters(shape) / 1e9:,.3g} billion parameters{active}"

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from textwrap import fill
 
@@ -11,11 +10,18 @@ from lib import datasheet
 from lib._config import FAMILIES
 from lib._numbers import plain_numbers
 from lib.datasheet import Card
-from lib.kinds import GRADIENTS, TEMPORARIES
+from lib.kinds import BUCKETS, GRADIENTS, PARAMETERS, TEMPORARIES
 from lib.predict import napkin
-from lib.predict._verdict import MemoryVerdict, duration
-from lib.predict.peak import worst_moment
-from lib.shape import PRESETS, Shape
+from lib.predict._settings import (
+    has_float32_experts,
+    peak_flop_per_sec,
+    require_among,
+    require_at_least_1,
+    shape_of,
+)
+from lib.predict._verdict import HasAVerdict, MemoryVerdict, duration, parameters_text
+from lib.predict.peak import cached_for_fsdp, worst_moment
+from lib.shape import Shape
 
 _ALL_IN_16_BITS = "16-bit, optimizer state too"  # what torch's optimizers keep for 16-bit weights
 RECIPES = {  # notebook 07's, as bytes of (weights, gradients, master weights)
@@ -32,7 +38,7 @@ _ATTENTIONS = ("built in", "no flash", "written out")
 
 
 @dataclass(frozen=True, repr=False)
-class Estimate:
+class Estimate(HasAVerdict):
     """What `estimate` returns."""
 
     flops: float  # the model's FLOPs, so without recomputation. Report.flops includes it
@@ -44,27 +50,9 @@ class Estimate:
     _memory: MemoryVerdict
 
     @property
-    def total_bytes(self) -> int:
-        """What the card really has."""
-        return int(self._memory.total_bytes)
-
-    @property
-    def verdict(self) -> str:
-        """One of "fits", "close" and "does not fit"."""
-        return self._memory.word
-
-    @property
-    def fits(self) -> bool:
-        return self.verdict == "fits"
-
-    @property
     def time_text(self) -> str:
         hours = f"{self.gpu_hours:,.0f}" if self.gpu_hours >= 100 else f"{self.gpu_hours:.3g}"
         return f"{self.flops:.3g} FLOPs take {duration(self.days)}, or {hours} GPU hours"
-
-    @property
-    def memory_text(self) -> str:
-        return str(self._memory)
 
     def __repr__(self) -> str:
         return f"{self.time_text}\n{self.memory_text}\n{fill(self.assumptions, 100)}".strip()
@@ -85,6 +73,7 @@ def estimate(
     checkpointed: bool = False,
     stage: int = 3,
     attention: str = "built in",
+    lora_rank: int = 0,
 ) -> Estimate:
     """The time and memory of a Transformer's training run, by formula.
 
@@ -98,10 +87,11 @@ def estimate(
         optimizer: A name in `OPTIMIZERS`. Its state is float32, unless the recipe says otherwise.
         batch: The sequences on each card at a time.
         context: The tokens in each sequence.
-        checkpointed: Whether every block is recomputed, which adds a third to the time.
+        checkpointed: Whether every block is recomputed, which adds a forward pass.
         stage: ZeRO's stage from 1 to 3, or 0 for no sharding.
         attention: "built in" for the best kernel that the card has, "no flash" for a build of torch
             without flash attention, as on Windows, or "written out" for stored T x T scores.
+        lora_rank: If not 0, the model is frozen, and LoRA of this rank is trained, as peft does.
 
     The ledger is that of the step's worst moment, with the gradients alive, as they are when they
     are accumulated. The result's `assumptions` has the rest.
@@ -109,35 +99,42 @@ def estimate(
     >>> round(estimate("llama-3-8b", tokens=1e12, cards=64, context=4096).days)
     19
     """
-    if not isinstance(model, Shape):
-        _require_among("model", model, PRESETS)
-    _require_among("recipe", recipe, RECIPES)
-    _require_among("optimizer", optimizer, OPTIMIZERS)
-    _require_among("stage", stage, range(4))
-    _require_among("attention", attention, _ATTENTIONS)
-    for name, value in dict(tokens=tokens, cards=cards, batch=batch, context=context).items():
-        if not 1 <= value < math.inf:
-            raise ValueError(f"{name} must be at least 1, not {value}")
+    shape = shape_of(model)
+    require_among("recipe", recipe, RECIPES)
+    require_among("optimizer", optimizer, OPTIMIZERS)
+    require_among("stage", stage, range(4))
+    require_among("attention", attention, _ATTENTIONS)
+    require_at_least_1(tokens=tokens, cards=cards, batch=batch, context=context)
+    if lora_rank:
+        require_at_least_1(lora_rank=lora_rank)
 
-    shape, card = PRESETS[model] if isinstance(model, str) else model, datasheet.find(card)
+    card, stage = datasheet.find(card), stage if cards > 1 else 0
     precision = recipe if recipe in ("float32", "autocast") else "16-bit"
-    flops = tokens * napkin.transformer_flops_per_token(shape, context)
-    executed = flops * (8 / 6 if checkpointed else 1)
-    days = napkin.training_days(executed, cards, _peak_flop_per_sec(card, precision), mfu)
+    flops = tokens * _flops_per_token(shape, context, lora_rank)
+    recomputed = tokens * napkin.transformer_flops_per_token(shape, context) / 3 * checkpointed
+    peak = _peak(shape, card, context, precision)
+    days = napkin.training_days(flops + recomputed, cards, peak, mfu)
 
     scores = _stores_scores(shape, card, context, precision, attention)
-    ledger = _model_state(shape, recipe, optimizer, cards, stage)
-    ledger |= worst_moment(shape, batch * context, context, precision, scores, checkpointed)
+    ledger = _model_state(shape, recipe, optimizer, cards, stage, lora_rank)
+    step = shape, batch * context, context, precision, scores, checkpointed, bool(lora_rank)
+    gradient_size = min(4, RECIPES[recipe][1])
+    ledger |= worst_moment(*step, stage, gradient_size)
+    if cards > 1 and stage < 2:
+        ledger[BUCKETS] = ledger[GRADIENTS]
     # The formula may be 10% low. The allocator may hold the large temporaries twice.
-    held_twice = ledger[TEMPORARIES]
-    ledger[TEMPORARIES] += _communication_buffers(shape, recipe, cards, stage, ledger[GRADIENTS])
     tensors = sum(ledger.values())
-    memory = MemoryVerdict(tensors, 1.15 * tensors + held_twice, datasheet.total_memory_bytes(card))
+    with_margin = 1.15 * tensors + ledger[TEMPORARIES]
+    with_margin += cached_for_fsdp(shape, precision, 0 if lora_rank else gradient_size) * (
+        stage >= 2
+    )
+    memory = MemoryVerdict(tensors, with_margin, datasheet.total_memory_bytes(card))
 
-    sharding = f"ZeRO-{stage} sharding" if stage else "no sharding, with DDP's buckets"
+    sharding = f"ZeRO-{stage} sharding" if stage else "no sharding"
     whose = f"transformers' {shape.model_type} and its loss, " if shape.model_type else ""
+    lora = f"float32 LoRA of rank {lora_rank} on the queries and values, " if lora_rank else ""
     assumptions = (
-        f"Assumes {whose}{sharding if cards > 1 else 'no sharding'}, {recipe}, fused {optimizer}, "
+        f"Assumes {parameters_text(shape)}, {whose}{lora}{sharding}, {recipe}, fused {optimizer}, "
         f"accumulated gradients, {'stored' if scores else 'no stored'} attention scores, and no "
         "waiting for the network"
     )
@@ -145,10 +142,27 @@ def estimate(
     return Estimate(flops, days, hours, ledger, datasheet.memory_bytes(card), assumptions, memory)
 
 
-def _peak_flop_per_sec(card: Card, precision: str) -> float:
-    """A card that has both 16-bit formats has the same peak in each."""
-    dtype = "float32" if precision == "float32" else "float16" if card.float16 else "bfloat16"
-    return datasheet.peak_flop_per_sec(card, dtype)
+def _adapters(shape: Shape, rank: int) -> int:
+    return (
+        shape.layers * rank * (2 * shape.width + (shape.heads + shape.kv_heads) * shape.head_size)
+    )
+
+
+def _flops_per_token(shape: Shape, context: int, lora_rank: int) -> float:
+    """A frozen matrix needs no gradient of its own, which is a third of its FLOPs."""
+    saved = napkin.transformer_flops_per_token(shape, 0) // 3 if lora_rank else 0
+    return (
+        napkin.transformer_flops_per_token(shape, context) - saved + 6 * _adapters(shape, lora_rank)
+    )
+
+
+def _peak(shape: Shape, card: Card, context: int, precision: str) -> float:
+    if not has_float32_experts(shape, precision):
+        return peak_flop_per_sec(card, precision)
+    in_experts = 6 * shape.layers * shape.active_experts * 3 * shape.width * shape.mlp
+    share = in_experts / napkin.transformer_flops_per_token(shape, context)
+    slow, fast = peak_flop_per_sec(card, "float32"), peak_flop_per_sec(card, precision)
+    return 1 / (share / slow + (1 - share) / fast)
 
 
 def _stores_scores(shape: Shape, card: Card, context: int, precision: str, attention: str) -> bool:
@@ -164,26 +178,13 @@ def _stores_scores(shape: Shape, card: Card, context: int, precision: str, atten
 
 
 def _model_state(
-    shape: Shape, recipe: str, optimizer: str, cards: int, stage: int
+    shape: Shape, recipe: str, optimizer: str, cards: int, stage: int, lora_rank: int
 ) -> dict[str, float]:
     weights, gradients, master = RECIPES[recipe]
-    moments = (2 if recipe == _ALL_IN_16_BITS else 4) * OPTIMIZERS[optimizer]
-    sizes = (weights, gradients, master + moments)
-    return napkin.zero_ledger(napkin.transformer_parameters(shape), cards, stage, sizes)
-
-
-def _communication_buffers(
-    shape: Shape, recipe: str, cards: int, stage: int, gradient_bytes: float
-) -> float:
-    if cards == 1 or stage == 2:
-        return 0
-    if stage < 2:  # DDP's buckets
-        return gradient_bytes
-    # FSDP2 gathers the embedding and head, and two blocks at a time.
-    two_blocks = replace(shape, layers=min(2, shape.layers))
-    return RECIPES[recipe][0] * napkin.transformer_parameters(two_blocks)
-
-
-def _require_among(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
+    N, moments = napkin.transformer_parameters(shape), OPTIMIZERS[optimizer]
+    if not lora_rank:
+        state = master + (2 if recipe == _ALL_IN_16_BITS else 4) * moments
+        return napkin.zero_ledger(N, cards, stage, (weights, gradients, state))
+    ledger = napkin.zero_ledger(_adapters(shape, lora_rank), cards, stage, (4, 4, 4 * moments))
+    ledger[PARAMETERS] += napkin.zero_ledger(N, cards, stage, (weights, 0, 0))[PARAMETERS]
+    return ledger

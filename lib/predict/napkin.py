@@ -42,11 +42,24 @@ def block_matrices(shape: Shape) -> int:
     return shape.width * (2 * Q + 2 * G + 3 * shape.mlp)
 
 
+@plain_numbers
+def added_by_experts(shape: Shape, experts: int) -> int:
+    """The parameters of this `shape`'s routers, and of all but one of that many `experts`."""
+    router = shape.width * shape.experts if shape.experts > 1 else 0
+    return shape.layers * (router + (experts - 1) * 3 * shape.width * shape.mlp)
+
+
 def transformer_parameters(shape: Shape) -> int:
-    """The number of parameters in a model of this `shape`. Tied weights count once."""
+    """The total number of parameters in a model of this `shape`. Tied weights count once."""
     L, D, V = shape.layers, shape.width, shape.vocab
-    norms = (2 * L + 1) * D
-    return L * block_matrices(shape) + norms + (1 if shape.tied else 2) * V * D
+    norms, tables = (2 * L + 1) * D, (1 if shape.tied else 2) * V * D
+    return L * block_matrices(shape) + norms + tables + added_by_experts(shape, shape.experts)
+
+
+def active_parameters(shape: Shape) -> int:
+    """The parameters that one token uses, in a model of this `shape`. Without experts, all do."""
+    unused = added_by_experts(shape, shape.experts) - added_by_experts(shape, shape.active_experts)
+    return transformer_parameters(shape) - unused
 
 
 @plain_numbers
@@ -56,13 +69,20 @@ def transformer_flops_per_token(shape: Shape, T: int) -> int:
     Masked attention is counted in full, as in Chowdhery et al., 2022, "PaLM", appendix B.
     """
     L, D, V, Q = shape.layers, shape.width, shape.vocab, shape.heads * shape.head_size
-    return 6 * (L * block_matrices(shape) + V * D) + 12 * L * Q * T
+    multiplied = L * block_matrices(shape) + V * D + added_by_experts(shape, shape.active_experts)
+    return 6 * multiplied + 12 * L * Q * T
 
 
 def activation_elements_per_token(shape: Shape) -> int:
     """The numbers that a model of this `shape` keeps for backward, with flash attention."""
     D, Q, G = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    return shape.layers * (4 * D + 2 * Q + 2 * G + 4 * shape.mlp) + 2 * D + shape.vocab
+    mlp = 4 * shape.mlp if shape.experts == 1 else shape.active_experts * (4 * shape.mlp + 3 * D)
+    return shape.layers * (4 * D + 2 * Q + 2 * G + mlp) + 2 * D + shape.vocab
+
+
+def kv_elements_per_token(shape: Shape) -> int:
+    """The numbers that a model of this `shape` adds to its KV cache: a key and a value a block."""
+    return shape.layers * 2 * shape.kv_heads * shape.head_size
 
 
 @plain_numbers

@@ -11,7 +11,7 @@ from lib.datasheet import Card
 from lib.predict._verdict import duration, memory_verdict
 from lib.predict.napkin import training_days
 
-_ARITHMETIC, _TRAFFIC = "arithmetic", "memory traffic"
+_ARITHMETIC, _TRAFFIC, _NETWORK = "arithmetic", "memory traffic", "the network"
 _MINOR_SHARE = 0.01  # of a step's FLOPs
 
 
@@ -23,6 +23,7 @@ class Plan:
     verdict: str  # "fits", "close", "does not fit", or "cannot tell" if the report has a doubt
     floor_seconds: float  # of one step, with no operator faster than the card's roofline
     floor_by_component: dict[str, dict[str, float]]  # seconds under each limit
+    network_seconds: float  # of one step's collectives. The floor is at least this
     _text: str
 
     @property
@@ -39,7 +40,7 @@ def plan(
     *,
     steps: float,
     card: str | Card | None = None,
-    cards: int = 1,
+    cards: int | None = None,
     mfu: float = 0.5,
     dtype: object = None,
 ) -> Plan:
@@ -51,14 +52,21 @@ def plan(
         card: A name in `lib.datasheet.names()`, or a `Card` of your own. By default it is the
             simulated card that made the report, or else an H100.
         cards: The number of cards. Each holds the whole model and, if there are several, DDP's
-            buckets, which are a second copy of the gradients.
+            buckets, which are a second copy of the gradients. A report from several simulated
+            cards has its own number, and its step is one that they all take together.
         mfu: The share of the peak that each card reaches. With recomputation, it is an HFU. If
             the step's floor does not allow so much, the time is the floor's.
         dtype: The dtype whose peak to use. By default, each matmul has that of its own dtype.
             "tf32" applies only to the float32 ones, if there are any.
     """
+    cards = report.cards if cards is None else cards
+    if report.cards > 1 and cards != report.cards:
+        raise ValueError(
+            f"This report is of {report.cards} cards. Simulate {cards} to plan for them"
+        )
     if not (steps > 0 and cards >= 1):
         raise ValueError(f"steps and cards must be positive, not {steps} and {cards}")
+    steps, copies = steps * report.cards, cards // report.cards  # from here on, one card's steps
     card = datasheet.find(card or report.card or datasheet.H100)
     if report.needs_flash_attention and not card.flash_attention:
         raise ValueError(
@@ -71,24 +79,27 @@ def plan(
     peak = 1 / sum(share / peaks[name] for name, share in shares.items())  # of this mixture
     floor = _floor(report, card, peaks)
     by_limit = sum(map(Counter, floor.values()), Counter[str]())
+    network_seconds = _network_seconds(report, card)
+    if network_seconds > by_limit.total():  # sending overlaps the rest, so only its excess counts
+        floor[f"({_NETWORK})"] = {_NETWORK: network_seconds - by_limit.total()}
+        by_limit = Counter({_NETWORK: network_seconds})  # type: ignore[dict-item]
     floor_seconds, flops = by_limit.total(), report.flops * steps
     days = max(training_days(flops, cards, peak, mfu), floor_seconds * steps / cards / 86_400)
     highest = report.flops / peak / floor_seconds if floor_seconds else 1
     main = dict.fromkeys(priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE)
-    memory = memory_verdict(report, card, cards)
-    buckets = " and DDP's buckets" if cards > 1 else ""
+    memory = memory_verdict(report, card, copies)
     lines = [
         f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} at "
         f"{min(mfu, highest):.0%} of its {' and '.join(main)} peak{'s' * (len(main) > 1)}",
         _floor_line(by_limit, highest, mfu),
         report.uncounted_text,
         report.doubt or str(memory),
-        f"Assumes that each card holds the whole model{buckets}, and "
-        "never waits for the others"
-        + ("" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"),
+        _assumptions(report, card, copies, network_seconds),
     ]
     verdict = "cannot tell" if report.doubt else memory.word
-    return Plan(days, verdict, floor_seconds, floor, "\n".join(filter(None, lines)))
+    return Plan(
+        days, verdict, floor_seconds, floor, network_seconds, "\n".join(filter(None, lines))
+    )
 
 
 def _share_of_flops(report: Report) -> dict[str, float]:
@@ -127,6 +138,30 @@ def _floor(report: Report, card: Card, peaks: dict[str, float]) -> dict[str, dic
         limit = _ARITHMETIC if arithmetic > traffic else _TRAFFIC
         seconds[each.component][limit] += max(arithmetic, traffic)
     return dict(seconds)
+
+
+def _network_seconds(report: Report, card: Card) -> float:
+    """The cards of a machine share what crosses their links to others, and pass it on inside."""
+    inside = between = 0.0
+    for each in filter(None, (operator.collective for operator in report.operators)):
+        neighbours = each.ranks / each.machines
+        laps = each.sent_bytes * each.ranks / max(1, each.ranks - 1)  # whole tensors, in bytes
+        inside += laps * (1 - 1 / neighbours) / datasheet.link_bytes_per_sec(card)
+        between += laps * (1 - 1 / each.machines) / (neighbours * datasheet.NETWORK_BYTES_PER_SEC)
+    return max(inside, between)
+
+
+def _assumptions(report: Report, card: Card, copies: int, network_seconds: float) -> str:
+    if report.cards > 1:
+        return (
+            f"Sending takes {si(network_seconds, 's')} a step, and overlaps the rest. Assumes "
+            f"machines of {datasheet.CARDS_IN_A_MACHINE}, where each card sends "
+            f"{si(datasheet.link_bytes_per_sec(card), 'B/s')} inside and "
+            f"{si(datasheet.NETWORK_BYTES_PER_SEC, 'B/s')} outside"
+        )
+    buckets = " and DDP's buckets" if copies > 1 else ""
+    kernels = "" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"
+    return f"Assumes that each card holds the whole model{buckets}, and never waits for the others{kernels}"
 
 
 def _floor_line(by_limit: Counter[str], highest: float, mfu: float) -> str:

@@ -1,6 +1,6 @@
-"""Controls for `lib.predict.estimate`."""
+"""Controls for the estimates of training and of serving."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from html import escape
 from inspect import signature
@@ -12,6 +12,7 @@ from lib import datasheet
 from lib._numbers import plain_numbers
 from lib._units import si
 from lib.predict.estimate import OPTIMIZERS, RECIPES, estimate
+from lib.predict.serving import WEIGHT_BITS, estimate_serving
 from lib.shape import PRESETS, Shape
 from lib.show._panel import Panel
 from lib.show.plots import COLORS
@@ -25,15 +26,20 @@ _STAGES = {
 }
 
 
-@plain_numbers
-def calculator(model: str | Shape = "llama-3-70b", **settings: Any) -> Panel:
-    """Controls for `estimate`, which start at `model` and the other `settings` that it takes.
+_JOBS: dict[str, Callable[..., Any]] = {"training": estimate, "serving": estimate_serving}
 
-    Give a `stage` to get a control for sharding too.
+
+@plain_numbers
+def calculator(model: str | Shape = "llama-3-70b", job: str = "training", **settings: Any) -> Panel:
+    """Controls that start at this `model` and `job`, which is "training" or "serving".
+
+    The other `settings` are those of `estimate`, or of `estimate_serving`.
     """
-    settings["model"] = model
-    first = estimate(**settings)  # a bad setting is explained there
-    start = {name: each.default for name, each in signature(estimate).parameters.items()} | settings
+    if job not in _JOBS:
+        raise ValueError(f"job must be one of {list(_JOBS)}, not {job!r}")
+    first = _JOBS[job](model, **settings)  # a bad setting is explained there
+    start = {x: each.default for f in _JOBS.values() for x, each in signature(f).parameters.items()}
+    start |= settings | {"model": model, "job": job}
 
     def menu(name: str, label: str, options: Iterable[Any]) -> Any:
         return widgets.Dropdown(description=label, options=options, value=start[name])
@@ -46,7 +52,9 @@ def calculator(model: str | Shape = "llama-3-70b", **settings: Any) -> Panel:
     cards = {name: name for name in datasheet.names()}
     cards[datasheet.find(start["card"]).name] = start["card"]
     tokens = [digits * 10.0**power for power in range(8, 14) for digits in (1, 1.5, 2, 3, 5)]
+    ranks = sorted({0, 8, 16, 64, 256, start["lora_rank"]})
     controls = {
+        "job": menu("job", "job", list(_JOBS)),
         "model": menu("model", "model", {name: name for name in PRESETS} | own),
         "tokens": slider("tokens", "tokens", tokens, ".3g"),
         "card": menu("card", "card", cards),
@@ -57,17 +65,29 @@ def calculator(model: str | Shape = "llama-3-70b", **settings: Any) -> Panel:
         "context": slider("context", "context", [2**power for power in range(7, 18)]),
         "checkpointed": menu("checkpointed", "checkpointing", {"off": False, "every block": True}),
         "mfu": slider("mfu", "MFU, or HFU", [percent / 100 for percent in range(5, 101, 5)], "g"),
+        "stage": menu("stage", "sharding", _STAGES),
+        "lora_rank": menu("lora_rank", "LoRA", {f"rank {n}" if n else "off": n for n in ranks}),
+        "weight_bits": menu("weight_bits", "bits a weight", list(WEIGHT_BITS)),
     }
-    if "stage" in settings:
-        controls["stage"] = menu("stage", "sharding", _STAGES)
     ledger = (f"{kind:>17}  {si(nbytes, 'B')}" for kind, nbytes in first.ledger.items())
-    still = "\n".join([repr(first), *ledger])
-    return Panel(controls, partial(_html, attention=start["attention"]), still)
+    still = "\n".join([repr(first), *ledger, _card_text(start["card"])])
+    return Panel(controls, partial(_html, attention=start["attention"]), still, _applies)
+
+
+def _applies(settings: dict[str, Any]) -> set[str]:
+    return {"job", *signature(_JOBS[settings["job"]]).parameters}
+
+
+def _card_text(name: str | datasheet.Card) -> str:
+    card, total = datasheet.find(name), datasheet.total_memory_bytes(name)
+    source = "that torch finds on it" if card.total_gib else "that we assume torch finds"
+    return f"{card.name} is sold as {card.memory_gb:g} GB. The limit here is the {si(total, 'B')} {source}."
 
 
 def _html(**settings: Any) -> str:
+    names = _applies(settings) - {"job"}
     try:
-        result = estimate(**settings)
+        result = _JOBS[settings["job"]](**{name: settings[name] for name in names})
     except LookupError as error:  # a card of the reader's own may lack a dtype
         return escape(str(error))
     card_bytes = datasheet.total_memory_bytes(settings["card"])
@@ -79,6 +99,7 @@ def _html(**settings: Any) -> str:
     legend = "".join(
         f'<div><span style="color:{COLORS[kind]}">■</span> {kind} {si(nbytes, "B")}</div>'
         for kind, nbytes in result.ledger.items()
+        if nbytes
     )
     edge = f"left:{card_bytes / widest:.2%};top:-0.3em;bottom:-0.3em"
     return f"""
@@ -88,4 +109,4 @@ def _html(**settings: Any) -> str:
         <div style="position:relative;display:flex;height:2.2em;background:#8882">{bar}
         <div style="position:absolute;{edge};border-left:3px dashed"></div></div>
         <div style="display:flex;flex-wrap:wrap;column-gap:1.2em;margin-top:0.5em">{legend}
-        <div>┇ the card's memory</div></div>"""
+        <div>┇ {escape(_card_text(settings["card"]))}</div></div>"""

@@ -15,7 +15,16 @@ from torch import Tensor
 
 from lib._report import Report
 from lib._units import si
-from lib.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
+from lib.kinds import (
+    ACTIVATIONS,
+    BUCKETS,
+    GATHERED,
+    GRADIENTS,
+    KV_CACHE,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    TEMPORARIES,
+)
 from lib.predict.plan import Plan
 
 # Okabe and Ito's colour-blind-safe palette. These colours mean these things and nothing else.
@@ -25,6 +34,9 @@ COLORS = {
     OPTIMIZER_STATE: "#009E73",
     ACTIVATIONS: "#E69F00",
     TEMPORARIES: "#BBBBBB",
+    BUCKETS: "#F0E442",
+    GATHERED: "#56B4E9",
+    KV_CACHE: "#CC79A7",
 }
 _LONG_LIVED = (PARAMETERS, OPTIMIZER_STATE)
 # Everything else is drawn in Paul Tol's muted palette, with a dash pattern as a second cue.
@@ -107,7 +119,9 @@ def ledger(
         )
         texts = [si(size, unit) for size in sizes]
         fits = sizes / totals.max() > 0.021 * np.char.str_len(texts)
-        ink = "black" if kind in (ACTIVATIONS, TEMPORARIES) else "white"
+        ink = (
+            "black" if kind in (ACTIVATIONS, TEMPORARIES, BUCKETS, GATHERED, KV_CACHE) else "white"
+        )
         ax.bar_label(
             drawn,
             np.where(fits, texts, ""),
@@ -168,7 +182,8 @@ def timeline(series: Mapping[str, Sequence[int]], phases: Sequence[tuple[str, in
 
 
 def _legend_above(ax: Axes) -> None:
-    ax.figure.legend(loc="outside upper center", ncols=5, columnspacing=1, handlelength=1)
+    columns = 5 if len(ax.get_legend_handles_labels()[1]) <= 5 else 4
+    ax.figure.legend(loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1)
 
 
 def _in_order(kinds: list[str]) -> list[str]:

@@ -26,6 +26,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--card", default="H100", help="such as H100 (the default), A100-80GB, T4 or 4090")
+    add("--cards", type=int, metavar="N", help="run as rank 0 of N, as torchrun would")
     add("--steps", type=int, default=3, metavar="N", help="optimizer steps to run (default 3)")
     add("--json", type=Path, metavar="FILE", help="write the figures there too")
     search = "find the largest number that fits, in place of {} in the script's arguments"
@@ -44,6 +45,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("name a script to run")
     if not (options.module or os.path.exists(options.script[0])):
         parser.error(f"there is no file {options.script[0]}")
+    if options.cards is not None and not 1 <= options.cards <= datasheet.MOST_CARDS:
+        parser.error(f"--cards must be from 1 to {datasheet.MOST_CARDS:,}")
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     if options.largest and not 1 <= options.largest[0] <= options.largest[1]:
@@ -59,13 +62,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
+    job = options.card, options.cards, options.steps, options.program
     if options.largest:
-        figures = largest(options.card, options.steps, options.program, *options.largest)
+        figures = largest(*job, *options.largest)
     else:
         from lib.simulate._script import run  # only now, since torch takes seconds to load
 
         gc.freeze()  # or each collection would look through all of torch again
-        answer = run(options.card, options.steps, options.program, atexit._run_exitfuncs)
+        answer = run(*job, atexit._run_exitfuncs)
         print(f"\n{answer}")
         figures = answer.figures()
     if options.json:

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from lib import datasheet
 from lib._report import Report, dtype_name
 from lib._units import si
-from lib.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
+from lib.kinds import (
+    ACTIVATIONS,
+    BUCKETS,
+    GATHERED,
+    GRADIENTS,
+    KV_CACHE,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    TEMPORARIES,
+)
 from lib.predict._verdict import MemoryVerdict
 
 _WORTH_SAYING = 0.1  # of the peak
@@ -24,10 +33,19 @@ def advice(report: Report, memory: MemoryVerdict) -> Iterator[str]:
         for each in passing
         if len(each.shape) > 2 and each.shape[-1] == each.shape[-2] >= 512
     )
+    if report.at_peak.get(KV_CACHE, 0) > worth:
+        cache = si(report.at_peak[KV_CACHE], "B")
+        yield f"The KV cache takes {cache}. It shrinks with fewer sequences, or shorter ones."
+    if report.at_peak.get(GATHERED, 0) > 2 * worth:
+        gathered = si(report.at_peak[GATHERED], "B")
+        yield f"{gathered} is gathered at once. Call fully_shard on each block, and reshard after it."
+    elif report.at_peak.get(BUCKETS, 0) > worth and GATHERED not in most:
+        buckets = si(report.at_peak[BUCKETS], "B")
+        yield f"DDP's buckets take {buckets}. gradient_as_bucket_view=True saves that copy."
     if state > usable:
         yield (
             f"The weights, gradients and optimizer state alone take {si(state, 'B')}, so no batch "
-            "is small enough. Shard them over several cards, train fewer weights (LoRA), or keep "
+            "is small enough. Shard them over more cards, train fewer weights (LoRA), or keep "
             "them in fewer bits."
         )
     elif per_batch > worth:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lib._report import Report
 from lib._units import si
-from lib.predict._verdict import memory_verdict
+from lib.predict._verdict import cards_text, memory_verdict
 from lib.predict.plan import plan
 from lib.simulate._advice import advice
 
@@ -17,7 +17,7 @@ class Answer:
         self._report, self._card, self._out_of_memory = report, report.card, out_of_memory
         self._failure, self._doubt = failure, failure or report.doubt
         self._memory = memory_verdict(report, report.card, cards=1)
-        self._floor_seconds = plan(report, steps=1).floor_seconds
+        self._plan = plan(report, steps=1)
 
     @property
     def verdict(self) -> str:
@@ -31,16 +31,19 @@ class Answer:
         figures = dict(
             parameters=report.parameters,
             flops=report.flops,
-            floor_seconds=self._floor_seconds,
+            floor_seconds=self._plan.floor_seconds,
             peak_bytes=report.peak_bytes,
             at_peak=report.at_peak,
             reserved_bytes=report.reserved_bytes,
+            sent_bytes=report.sent_bytes,
+            sent_by_collective=report.sent_by_collective,
             needed_bytes=round(self._memory.needed_bytes),
         )
         return dict(
             verdict=self.verdict,
             reason=self._doubt or self._out_of_memory,
             card=self._card.name,
+            cards=report.cards,
             total_bytes=self._memory.total_bytes,
             **(dict.fromkeys(figures) if self._failure else figures),
             steps=report.steps,
@@ -50,7 +53,7 @@ class Answer:
 
     def __str__(self) -> str:
         report, memory = replace(self._report, doubt=""), self._memory
-        heading = f"Verdict for one {self._card.name}: {self.verdict}"
+        heading = f"Verdict for {cards_text(self._card, report.cards)}: {self.verdict}"
         if self._failure:
             return "\n".join(filter(None, [heading, self._failure, self._out_of_memory]))
         needs = (
@@ -63,8 +66,10 @@ class Answer:
         parts = [
             "\n".join(filter(None, [heading, self._doubt or needs, self._out_of_memory])),
             str(report),
-            f"{floor} {si(self._floor_seconds, 's')}: its floor, computed from the datasheet.",
+            f"{floor} {si(self._plan.floor_seconds, 's')}: its floor, computed from the datasheet.",
         ]
+        if report.sent_bytes:
+            parts[-1] += f"\nIts collectives alone take {si(self._plan.network_seconds, 's')}."
         if self.verdict in ("close", "does not fit"):
             parts.append("\n- ".join(["What to change", *advice(report, memory)]))
         return "\n\n".join(parts)

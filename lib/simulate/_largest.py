@@ -10,17 +10,21 @@ from typing import Any
 
 from lib._units import si
 from lib.datasheet import Card
+from lib.predict._verdict import cards_text
 
 Figures = dict[str, Any]
 _BY_THE_LINE_ALONE = 7  # trials. After that, every other one halves the range
 
 
-def largest(card: Card, steps: int, program: list[str], low: int, high: int) -> Figures:
+def largest(
+    card: Card, cards: int | None, steps: int, program: list[str], low: int, high: int
+) -> Figures:
     """Print each trial and the result. It returns the figures of the run that decides it."""
     runs: dict[int, tuple[Figures, str]] = {}
+    options = [f"--card={card.name}", f"--steps={steps}", *([f"--cards={cards}"] if cards else [])]
 
     def trial(number: int) -> Figures:
-        figures, _ = runs[number] = _simulate(card, steps, program, number)
+        figures, _ = runs[number] = _simulate(options, program, number)
         needs = f", needs {si(figures['needed_bytes'], 'B')}" if figures.get("needed_bytes") else ""
         print(f"{number:>6}: {figures['verdict']}{needs}", flush=True)
         return figures
@@ -30,7 +34,8 @@ def largest(card: Card, steps: int, program: list[str], low: int, high: int) -> 
     fits = figures["verdict"] == "fits"
     print(f"\n{printed.strip()}\n")
     if fits:
-        print(f"The largest number from {low} to {high} that fits on one {card.name} is {number}.")
+        where = cards_text(card, cards or 1)
+        print(f"The largest number from {low} to {high} that fits on {where} is {number}.")
     else:
         print(f"With {number}, the verdict is: {figures['verdict']}. No largest number was found.")
     return figures | {"largest": number if fits else None, "runs": len(runs)}
@@ -58,11 +63,11 @@ def search(trial: Callable[[int], Figures], low: int, high: int) -> int:
     return max(good, low)
 
 
-def _simulate(card: Card, steps: int, program: list[str], number: int) -> tuple[Figures, str]:
+def _simulate(options: list[str], program: list[str], number: int) -> tuple[Figures, str]:
     """Each run needs a process of its own, since a script changes global state."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "figures.json")
-        options = [f"--card={card.name}", f"--steps={steps}", f"--json={path}"]
+        options = [*options, f"--json={path}"]
         filled = [each.replace("{}", str(number)) for each in program]
         run = subprocess.run(
             [sys.executable, "-X", "utf8", "-m", "lib.simulate", *options, *filled],

@@ -15,6 +15,7 @@ from lib._report import Report
 from lib._units import si
 from lib.datasheet import Card
 from lib.measure._errors import TraceError, naming_the_version
+from lib.predict._verdict import cards_text
 from lib.simulate._answer import Answer
 
 with naming_the_version():
@@ -34,8 +35,8 @@ class _Enough(BaseException):
 
 
 class _Run:
-    def __init__(self, card: Card, steps: int) -> None:
-        self.simulation, self._steps = Simulation(card), steps
+    def __init__(self, card: Card, cards: int | None, steps: int) -> None:
+        self.simulation, self._steps = Simulation(card, cards), steps
         self.simulation.modules.repeats = Repeats(self.simulation)
         self.simulation.recorder.after_an_update = self._stop_if_enough
         assert self.simulation.memory
@@ -103,14 +104,16 @@ class _Run:
         self.report = self.report or self.simulation.report()
 
 
-def run(card: Card, steps: int, program: list[str], at_exit: Callable[[], None]) -> Answer:
+def run(
+    card: Card, cards: int | None, steps: int, program: list[str], at_exit: Callable[[], None]
+) -> Answer:
     """`at_exit` is called on the card, since what a script does at its exit may be to save."""
     print(
-        f"Simulating one {card.name}. It has no values, and any time or speed that the script "
-        "prints is not a GPU's.\n",
+        f"Simulating {cards_text(card, cards or 1)}. It has no values, and any time or speed that "
+        "the script prints is not a GPU's.\n",
         flush=True,
     )
-    script = _Run(card, steps)
+    script = _Run(card, cards, steps)
     with redirect_stdout(sys.stdout), script.simulation:  # which restores it afterwards
         try:
             script.go(program)
@@ -123,6 +126,15 @@ def run(card: Card, steps: int, program: list[str], at_exit: Callable[[], None])
     )
     if not script.failure and not script.report.peak_bytes and not script.out_of_memory:
         script.failure = "The script put nothing on the card. Does it need a flag to use CUDA?"
+    elif (
+        not script.failure
+        and script.report.cards > 1
+        and script.report.steps
+        and not script.report.sent_bytes
+    ):
+        script.failure = (
+            "The script sent nothing to the other cards. Does it use DDP or fully_shard?"
+        )
     elif not script.failure and recorder.has_an_optimizer and trained_blindly:
         script.failure = "The script took no training step, perhaps because it tests a value."
     return Answer(script.report, script.out_of_memory, script.failure)

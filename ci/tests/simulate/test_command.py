@@ -40,12 +40,12 @@ while True:
 def simulate(tmp_path, monkeypatch):
     """In this process, which saves importing torch. It takes a script, or a script's text."""
 
-    def run(script, *arguments, card="A100", steps=3):
+    def run(script, *arguments, card="A100", cards=None, steps=3):
         if isinstance(script, str):
             (tmp_path / "mine.py").write_text(script)
             script = "mine.py"
         program = [str(each) for each in (script, *arguments)]
-        return _script.run(datasheet.find(card), steps, program, at_exit=lambda: None)
+        return _script.run(datasheet.find(card), cards, steps, program, at_exit=lambda: None)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -13,6 +13,7 @@ functions     Turns "cuda" into the card's device, and back.
 autocast      CUDA's rules for mixed precision.
 kernels       The kernels that CUDA would choose.
 compiler      torch.compile: Inductor's buffers, with kernels that do nothing.
+ranks         Rank 0 of several cards: process groups and collectives.
 operators     Runs an operator with no values, and `shapes` says what it returns.
 host          Runs the host's operators for real, unless they would fill its memory.
 tensors       Makes and recognises tensors with no values.
@@ -21,6 +22,7 @@ values        The few values that are known, and `placeholder` for the rest.
 What is noted:
 recorder      Allocations, operators, phases and steps, and the Report.
 modules       The module that is running, and `lines` the reader's line.
+caches        Which tensors are a KV cache.
 scratch       What real kernels allocate for themselves, and `bytes_moved` what they read and write.
 memory        The caching allocator, with its statistics, and `snapshot` its history.
 repeats       Skips a call of the model that only repeats the last ones.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -27,15 +28,23 @@ if TYPE_CHECKING:
 class _StreamOrEvent:
     """All work is done at once, and none of it takes a time that we could know."""
 
-    device, device_index, cuda_stream = CUDA, 0, 0
+    device, device_index, _numbers = CUDA, 0, count()
+
+    def __init__(self) -> None:
+        self.cuda_stream, self._outer = next(self._numbers), list[Any]()
 
     def _self(self, *_: object, **__: object) -> "_StreamOrEvent":
         return self
 
-    record = record_event = wait = wait_event = wait_stream = synchronize = __enter__ = _self
+    record = record_event = wait = wait_event = wait_stream = synchronize = _self
+
+    def __enter__(self) -> "_StreamOrEvent":
+        self._outer.append(cuda.current_stream())
+        cuda.set_stream(self)  # type: ignore[arg-type]
+        return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        cuda.set_stream(self._outer.pop())
 
     def query(self) -> bool:
         return True
@@ -49,20 +58,18 @@ class _StreamOrEvent:
 
 _STREAM, _BUS_BITS = _StreamOrEvent(), 1024
 answer(cuda, "is_available is_initialized", True)
-answer(cuda, "device_count", 1)
 answer(cuda, "current_device _exchange_device _maybe_exchange_device initial_seed", 0)
-answer(cuda, "init _lazy_init _lazy_call synchronize set_stream ipc_collect")
+answer(cuda, "init _lazy_init _lazy_call synchronize ipc_collect")
 answer(cuda, "is_current_stream_capturing", False)
-answer(cuda, "current_stream default_stream", _STREAM)
+answer(cuda, "default_stream", _STREAM)
 answer(cuda, "get_arch_list", [])
 answer(cuda, "get_rng_state", torch.zeros(16, dtype=torch.uint8))
 answer(cuda.nvtx, "range_push range_pop range_start range_end mark")
-answer(cuda.Stream, "__new__", _STREAM)
 answer(cuda.Event, "__new__", _STREAM)
 answer(accelerator, "current_accelerator", torch.device("cuda"))
+answer(torch._C, "_get_accelerator", torch.device("cuda"))
 answer(accelerator, "current_device_index", 0)
-answer(accelerator, "current_stream", _STREAM)
-answer(accelerator, "synchronize set_stream set_device_index")
+answer(accelerator, "synchronize set_device_index")
 answer(torch.backends.cuda, "is_built", True)
 answer(torch.backends.mps, "is_available", False)
 answer(torch.nn.RNNBase, "flatten_parameters")
@@ -74,6 +81,30 @@ answer(_timing, "median_seconds matmul_ceiling copy_bandwidth", Placeholder())
 
 def _card(simulation: "Simulation") -> Card:
     return simulation.card or find("A100")
+
+
+@replaces(cuda, "device_count")
+def _cards(simulation: "Simulation", _: object) -> int:
+    return simulation.ranks.in_the_machine
+
+
+@replaces(cuda.Stream, "__new__")
+def _new_stream(*_: object, **__: object) -> _StreamOrEvent:
+    return _StreamOrEvent()
+
+
+@replaces(accelerator, "current_stream")
+@replaces(cuda, "current_stream")
+def _stream(simulation: "Simulation", *_: object, **__: object) -> Any:
+    return simulation.stream or _STREAM
+
+
+@replaces(accelerator, "set_stream")
+@replaces(cuda, "set_stream")
+def _set_stream(simulation: "Simulation", _: object, stream: _StreamOrEvent) -> None:
+    simulation.stream = stream
+    if simulation.memory:
+        simulation.memory.stream = stream.cuda_stream
 
 
 @replaces(cuda, "set_device")

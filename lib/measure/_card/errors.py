@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lib.measure._errors import TraceError, naming_the_version
 
@@ -22,6 +23,11 @@ def require_traceable(model: object) -> None:
             raise TraceError(
                 f"{name or 'The model'} is TorchScript, whose weights a trace cannot follow. "
                 "Pass the module from before torch.jit.script or torch.jit.trace."
+            )
+        if any(isinstance(p, DTensor) for p in module._parameters.values()):
+            raise TraceError(
+                f"{name or 'The model'} is sharded, and account has one card. Run your training "
+                "loop inside simulated_card(card, cards=...)."
             )
         if any(
             map(nn.parameter.is_lazy, [*module._parameters.values(), *module._buffers.values()])
@@ -43,7 +49,7 @@ def loss_in(output: object) -> Tensor:
     if not loss.requires_grad:
         raise TraceError(
             "The loss needs no gradient. Unfreeze some parameters, and leave out .detach() and "
-            "torch.no_grad()."
+            "torch.no_grad(). For inference, pass make_optimizer=None."
         )
     return loss
 

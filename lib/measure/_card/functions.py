@@ -19,6 +19,7 @@ from lib.measure._card.tensors import (
     HOST,
     contents_of,
     is_on_card,
+    local,
     tensors_in,
     with_each_tensor,
 )
@@ -73,6 +74,8 @@ def _names_cuda(device: object) -> bool:
 def _call(simulation: "Simulation", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _OF_SIMULATED and args and contents_of(args[0]):
         return _OF_SIMULATED[func](simulation, func, *args, **kwargs)
+    if func in _OF_THE_LOCAL_PART and args and is_on_card(args[0]):
+        return _OF_SIMULATED[func](simulation, func, local(args[0]), *args[1:], **kwargs)
     if func in _HANDLERS:
         return _HANDLERS[func](simulation, func, *args, **kwargs)
     if func.__name__ == "__get__":
@@ -101,7 +104,9 @@ def _translated(simulation: "Simulation", device: Any) -> Any:
     """The card's device for any name of CUDA's. `account` takes any accelerator's name for it."""
     named = torch.device("cuda", device) if type(device) is int else torch.device(device)
     if named.type == "cuda" and named.index:
-        raise RuntimeError("CUDA error: invalid device ordinal. The simulation has one card")
+        if named.index < simulation.ranks.in_the_machine:
+            raise simulation.refusal(f"uses {named}, and only rank 0's card is simulated")
+        raise RuntimeError("CUDA error: invalid device ordinal. There is no such simulated card")
     if named.type == "cuda" or (simulation.for_account and named.type not in ("cpu", "meta")):
         return CARD
     return CARD if simulation.one_device else named
@@ -262,6 +267,12 @@ _OF_SIMULATED |= {
 }
 
 
+_OF_THE_LOCAL_PART = {  # for a DTensor
+    *map(_getter, ["device", "is_cuda", "is_cpu"]),
+    *(Tensor.get_device, Tensor.item, Tensor.__bool__, Tensor.__float__, Tensor.__format__),
+}
+
+
 @_handles(_OF_SIMULATED, Tensor.numpy, Tensor.__array__)
 def _numpy(simulation: "Simulation", func: Any, x: Tensor, *_: Any, **kwargs: Any) -> Any:
     if is_on_card(x) and not (simulation.one_device or kwargs.get("force")):
@@ -313,3 +324,9 @@ def _address(storage: Any) -> int:
 @replaces(torch.UntypedStorage, "data_ptr")
 def _storages_address(_: object, original: Any, storage: Any) -> int:
     return _address(storage) if hasattr(storage, "contents") else original(storage)
+
+
+@replaces(torch.UntypedStorage, "size")
+def _storages_size(_: object, original: Any, storage: Any) -> int:
+    size = getattr(getattr(storage, "contents", None), "resized_to", None)
+    return original(storage) if size is None else size

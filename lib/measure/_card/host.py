@@ -13,6 +13,8 @@ from lib.measure._card.tensors import (
     Contents,
     Layout,
     contents_of,
+    fills_its_storage,
+    local,
     storage_of,
     tensors_in,
     without_values,
@@ -45,19 +47,20 @@ class Host:
 
     def has_made(self, x: Tensor) -> bool:
         """Whether `x` is no older than the simulation."""
-        if contents := contents_of(x):
+        if contents := contents_of(x := local(x)):
             return contents.owner is self._simulation.token
         return getattr(storage_of(x), "made_in", None) is self._simulation.token
 
     def is_too_large(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
         """Whether to leave out the values of what `op` would make from real tensors."""
-        has_large_inputs = any(x.numel() > SMALL for x in tensors)
+        device = kwargs.get("device")
+        reads = [] if device and op._opname == "empty_like" else tensors  # as in to_empty
+        has_large_inputs = any(x.numel() > SMALL for x in reads)
         if op._schema.is_mutable or op.overloadpacket in (aten.randperm, aten.lift_fresh):
             return False  # a DataLoader reads all of its permutation
-        if tensors and not has_large_inputs and self.largest == _LARGEST:
+        if reads and not has_large_inputs and self.largest == _LARGEST:
             return False
-        device = kwargs.get("device")
-        if (device and device.type == "meta") or not all(x.is_cpu for x in tensors):
+        if (device and device.type == "meta") or not all(x.is_cpu for x in reads):
             return False
         with suppress(RuntimeError):  # such as from an operator that needs the values
             new = outcome_of(op, args, kwargs, tensors).new
@@ -94,9 +97,10 @@ class Host:
             storage, layout = x.untyped_storage(), (x.shape, x.stride(), x.storage_offset())
             if not (whole or self.has_made(x)):
                 return self._copy((id(storage), x.dtype, *layout), x, kind)
-            fills_it = x.is_contiguous() and x.nbytes == storage.nbytes()
             source = (
-                x if fills_it else x.detach().as_strided([storage.nbytes() // x.itemsize], [1], 0)
+                x
+                if fills_its_storage(x)
+                else x.detach().as_strided([storage.nbytes() // x.itemsize], [1], 0)
             )
             return (
                 self._copy((id(storage), x.dtype), source, kind)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,7 +15,10 @@ from lib.measure._card.snapshot import History
 
 _COUNTS = "allocation segment active inactive_split".split()
 _BYTES = "allocated_bytes reserved_bytes active_bytes inactive_split_bytes requested_bytes".split()
-_SAME_AS = {"active": "allocation", "active_bytes": "allocated_bytes"}  # there is only one stream
+_SAME_AS = {
+    "active": "allocation",
+    "active_bytes": "allocated_bytes",
+}  # no block waits for a stream
 _FIELDS = "current", "peak", "allocated", "freed"
 
 
@@ -24,19 +27,22 @@ class CardMemory(Allocator):
         super().__init__()
         self._card, self.total = card, total_memory_bytes(card)
         self.capacity: float = self.total - CONTEXT_BYTES
-        self.history = History()
+        self.history, self.stream = History(), 0
+        self._requests: list[tuple[Hashable, int, int]] = []
         self.requested: dict[Hashable, int] = {}
         self._stats: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
         self._segments: dict[int, int] = {}  # the end of each, by its start
         self._retries = self._failures = self._most_reserved = 0
         self.when_full: Callable[[str], None] = _raise
 
-    def request(self, tensor: Hashable, nbytes: int) -> None:
+    def request(self, tensor: Hashable, nbytes: int, stream: int | None = None) -> None:
+        stream = self.stream if stream is None else stream
         old, old_bytes = self.in_use.get(tensor), self.requested.get(tensor, 0)
         if not self.reserved:  # torch reads its settings at the first allocation
             settings = os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF", "")
             super().__init__(expandable="expandable_segments:True" in settings.replace(" ", ""))
-        super().request(tensor, nbytes)
+        super().request(tensor, nbytes, stream)
+        self._requests.append((tensor, nbytes, stream))
         self.requested.pop(tensor, None)
         if nbytes:
             self.requested[tensor] = nbytes
@@ -49,7 +55,7 @@ class CardMemory(Allocator):
         self._count("allocated_bytes", pool, sign * (end - start))
         self._count("requested_bytes", pool, sign * requested)
         for action in ["alloc"] if sign > 0 else ["free_requested", "free_completed"]:
-            self.history.add(action, start, requested)
+            self.history.add(action, start, requested, pool.stream)
 
     def _count(self, name: str, pool: Pool, change: int) -> None:
         for stat in (self._stats[name, "all"], self._stats[name, pool.name]):
@@ -68,7 +74,7 @@ class CardMemory(Allocator):
             self.empty_cache()
         if self.reserved + (nbytes := self.growth_for(pool, size)) > self.capacity:
             self._failures += 1
-            self.history.add("oom", 0, size, device_free=self.free)
+            self.history.add("oom", 0, size, pool.stream, device_free=self.free)
             self.when_full(self._message(size if self.expandable else nbytes))
             self.capacity = math.inf  # the command goes on, to find how much the run needs
         super().grow(pool, size)
@@ -77,7 +83,7 @@ class CardMemory(Allocator):
         self._count_segment("segment_alloc", pool, pool.top - nbytes, nbytes)
 
     def empty_cache(self) -> None:
-        for pool in (self.large, self.small):
+        for pool in self.pools.values():
             for start, end in list(pool.end_of.items()):
                 first, last = self._releasable(pool, start, end)
                 if first < last:
@@ -98,7 +104,7 @@ class CardMemory(Allocator):
     def _count_segment(self, action: str, pool: Pool, start: int, change: int) -> None:
         self._count("segment", pool, 1 if change > 0 else -1)
         self._count("reserved_bytes", pool, change)
-        self.history.add(action, start, abs(change))
+        self.history.add(action, start, abs(change), pool.stream)
 
     def use_cublas(self, in_backward: bool) -> None:
         """Each thread keeps a workspace from its first matmul on. Backward passes have a thread."""
@@ -115,16 +121,16 @@ class CardMemory(Allocator):
     def free(self) -> int:
         return max(0, self.total - CONTEXT_BYTES - self.reserved)
 
-    def reserved_with_room(self, requests: Iterable[tuple[int, int]]) -> int:
+    def reserved_with_room(self) -> int:
         """The most that was reserved, or would have been if the card had never been full."""
         roomy = Allocator(self.expandable)
-        for request in requests if self._retries else []:
+        for request in self._requests if self._retries else []:
             roomy.request(*request)
         return max(roomy.reserved, self._most_reserved)
 
     def statistics(self) -> dict[str, Any]:
-        for pool in (self.large, self.small):  # their peaks are the highest that have been read
-            free = pool.end_of.items()
+        for pool in self.pools.values():  # their peaks are the highest that have been read
+            free = [x for p in self.pools.values() if p.name == pool.name for x in p.end_of.items()]
             split = [b - a for a, b in free if not self.expandable and self._segments.get(a) != b]
             for name, now in {
                 "inactive_split": len(split),

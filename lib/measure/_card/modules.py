@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lib.kinds import PARAMETERS
+from lib.kinds import KV_CACHE, PARAMETERS
+from lib.measure._card.caches import cached_tensors
 from lib.measure._card.replacements import replaces
 
 if TYPE_CHECKING:
@@ -33,19 +34,22 @@ class Modules:
         self._first_nodes, self._names = [0], [""]
         self.names = WeakIdKeyDictionary()  # of each module, within its model
         self.of_parameter = WeakIdKeyDictionary()  # the name of its module
-        self._moved = WeakIdKeyDictionary()
+        self._moved, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.repeats: Repeats | None = None
 
     @property
     def in_forward(self) -> bool:
         return bool(self._stack)
 
-    def adopt(self, model: nn.Module) -> None:
+    def adopt(self, model: nn.Module, again: bool = False) -> None:
         """Name the parts of a model that is not known to be part of another."""
-        if model in self.names:
+        if model in self.names and not again:
             return
+        prefix = self.names.get(model, "")
         with torch._C.DisableTorchFunction():
-            for name, module in reversed(list(model.named_modules())):  # so the first name wins
+            for name, module in reversed(
+                list(model.named_modules(prefix=prefix))
+            ):  # so the first name wins
                 self.names[module] = name
                 self.of_parameter.update(dict.fromkeys(module.parameters(recurse=False), name))
                 self._simulation.recorder.describe_module(module, name)
@@ -79,8 +83,9 @@ class Modules:
         simulation.originals.set_aside(module)
         if simulation.one_device and module not in self._moved:  # such as a teacher
             self.move_to_the_card(module)
-        if not self._stack:
-            self.adopt(module)
+        if not self._stack and not simulation.recorder.in_backward and module not in self._called:
+            self._called[module] = True
+            self.adopt(module, again=True)  # sharding has replaced its parameters
         if self._stack or simulation.recorder.in_backward:
             name = self.names.get(module, self._stack[-1] if self._stack else "")
             return self._within(name, run, module, *args, **kwargs)
@@ -98,7 +103,11 @@ class Modules:
         self._stack.append(name)
         self._note_change()
         try:
-            return run(*args, **kwargs)
+            output = run(*args, **kwargs)
+            if len(self._stack) <= 1 + self._simulation.for_account and not torch.is_grad_enabled():
+                for x in cached_tensors({"": [args, output], **kwargs}):
+                    self._simulation.recorder.describe(x, None, KV_CACHE)
+            return output
         finally:
             self._stack.pop()
             self._note_change()
@@ -142,3 +151,12 @@ def _apply(
     result = original(module, *args, **kwargs)
     simulation.recorder.describe_module(module, simulation.modules.names[module])
     return result
+
+
+@replaces(torch.utils, "swap_tensors")
+def _swap(simulation: "Simulation", original: Any, t1: Tensor, t2: Tensor) -> None:
+    """It refuses a tensor that we hold a weak reference to."""
+    name = simulation.modules.of_parameter.pop(t1, None)
+    original(t1, t2)
+    if name is not None:
+        simulation.modules.of_parameter[t1] = name

@@ -1,6 +1,6 @@
 """Run each operator: on the host for real, or on the card with no values."""
 
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +19,7 @@ from lib.measure._card.tensors import (
     with_each_tensor,
     without_values,
 )
+from lib.measure._collectives import kind_of
 from lib.measure._watch import Watch
 
 if TYPE_CHECKING:
@@ -30,20 +31,26 @@ _ONLY_METADATA = """_unsafe_view unsafe_split unsafe_split_with_sizes is_set_to
     is_same_size _has_compatible_shallow_copy_type _has_same_storage_numel""".split()
 _MAY_MIX_DEVICES = """copy_ _foreach_copy_ _pack_padded_sequence _ctc_loss _ctc_loss_backward
     _scaled_dot_product_efficient_attention_backward""".split()
+_DISTRIBUTED = {"c10d", "_c10d_functional", "_dtensor", "symm_mem"}
 _MASKS = torch.bool, torch.uint8
 _INDEXING = "index index_put index_put_ _index_put_impl_".split()  # the indices may be the host's
 
 
 class CardMode(Watch):
     def __init__(self, simulation: "Simulation") -> None:
-        super().__init__(Operators(simulation).run)
+        super().__init__(Operators(simulation).run, simulation.recorder.resize)
         self._simulation = simulation
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def inside(self, op: Any) -> DispatchKey | None:
+        return DispatchKey.CPU if op.namespace == "fsdp" else super().inside(op)  # it is Python
+
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "fsdp":
+            self._simulation.ranks.see_fsdp(op, args, kwargs)
         if op in kernels.CHOICES:
             return kernels.choose(op, *args, **kwargs)
         return super().open_up(op, key, args, kwargs)
@@ -74,6 +81,10 @@ class Operators:
                     simulation.recorder.add_view(op)
                 return result
             tensors = tensors_in([args, *kwargs.values()] if kwargs else args)
+            if (device := kwargs.get("device")) and device.type == "cuda":  # from inside DTensor
+                kwargs = kwargs | {"device": CARD}
+            if op.namespace in _DISTRIBUTED:
+                return self._between_ranks(op, args, kwargs, tensors)
             if (
                 simulation.one_device
                 and (tensors or op._schema.returns)
@@ -81,6 +92,16 @@ class Operators:
             ):
                 return self._on_the_one_device(op, args, kwargs, tensors)
             return self._on_either_device(op, args, kwargs, tensors)
+
+    def _between_ranks(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if op._opname in ("wait_tensor", "_wrap_tensor_autograd"):
+            return args[0]
+        if op.namespace == "symm_mem":
+            raise self._simulation.refusal(f"uses {op.name()}, which is not simulated")
+        if not kind_of(op):  # such as a barrier
+            return op(*args, **kwargs)
+        make_results = partial(self._on_either_device, op, args, kwargs, tensors)
+        return self._simulation.ranks.run(op, args, kwargs, make_results)
 
     def _on_the_one_device(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """In `account`'s step everything is on the card, whatever it asks for."""
@@ -110,6 +131,8 @@ class Operators:
         on_card = sum(each.on_card for each in simulated)
         if any(each.on_card and each.owner is not simulation.token for each in simulated):
             raise simulation.refusal("uses a tensor from another simulated card")
+        if device == CARD and op._opname != "_to_copy":  # such as to_empty, from the meta device
+            return self._without_values(op, args, kwargs, tensors, on_card=True)
         if (device and device.type == "meta") or any(x.is_meta for x in tensors):
             to_meta = with_each_tensor(lambda x: torch.empty_like(x, device="meta"), args)
             return args[0] if op._schema.is_mutable else op(*to_meta, **kwargs)

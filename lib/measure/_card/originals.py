@@ -35,7 +35,7 @@ class Originals:
         self._seen[id(owner)] = owner
         self._other_state[owner] = state = _state_of(owner)
         if not isinstance(owner, Tensor):
-            vars(owner).update(_with_new_containers(state))
+            vars(owner).update(_with_new_containers(state[1]))
         for each in getattr(owner, "state", {}).values() if isinstance(owner, Optimizer) else []:
             if isinstance(each, dict) and isinstance(each.get("step"), Tensor):
                 each["step"] = each["step"].clone()  # it stays on the host, and is added to
@@ -58,7 +58,8 @@ class Originals:
                 owner.data, owner.requires_grad, _ = state
             else:
                 vars(owner).clear()
-                vars(owner).update(state)
+                vars(owner).update(state[1])
+                object.__setattr__(owner, "__class__", state[0])
         for owner, state in states:  # only now, since a gradient may have been swapped itself
             if isinstance(owner, Tensor):
                 owner.grad = state[2]
@@ -66,7 +67,7 @@ class Originals:
 
 def _state_of(owner: Any) -> Any:
     if not isinstance(owner, Tensor):
-        return dict(vars(owner))
+        return type(owner), dict(vars(owner))
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return owner.data, owner.requires_grad, owner.grad
 

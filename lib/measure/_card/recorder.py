@@ -15,17 +15,34 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from lib._report import Report, TracedOperator, TracedTensor, dtype_name
-from lib.kinds import ACTIVATIONS, GRADIENTS, KINDS, OPTIMIZER_STATE, PARAMETERS, TEMPORARIES
+from lib._report import Collective, Report, TracedOperator, TracedTensor, dtype_name
+from lib.kinds import (
+    ACTIVATIONS,
+    GATHERED,
+    GRADIENTS,
+    KINDS,
+    KV_CACHE,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    TEMPORARIES,
+)
 from lib.measure._allocator import reserved_bytes
 from lib.measure._card import lines
+from lib.measure._card.caches import names_a_cache
 from lib.measure._card.modules import tree_tensors
 from lib.measure._card.replacements import THREAD
 from lib.measure._card.scratch import add_scratch
-from lib.measure._card.tensors import Contents, Layout, is_on_card, tensors_in, without_values
+from lib.measure._card.tensors import (
+    Contents,
+    Layout,
+    is_on_card,
+    local,
+    tensors_in,
+    without_values,
+)
 from lib.measure._memory import Memory
 from lib.measure._operators import operator_flops
-from lib.measure._record import Allocation, Record
+from lib.measure._record import Allocation, Record, resized
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -93,11 +110,19 @@ class Recorder:
         module, calls = self._simulation.modules.now(), self.calls
         self.operators.append(_operator(name, module, 0, calls * moved, None, self.phase, calls))
 
+    def add_collective(self, name: str, collective: Collective) -> None:
+        module = self._simulation.modules.now()
+        self.operators.append(_operator(name, module, 0, 0, None, self.phase, 1, collective))
+
+    def resize(self, storage: Any) -> None:
+        if hasattr(storage, "contents") and storage.contents.on_card:
+            self.record.add_storage(storage, resized(storage.size()), storage.size())
+
     def allocate(self, x: Tensor, operator: str, module: str = "", kind: str | None = None) -> None:
         if (storage := x.untyped_storage()).nbytes():
             line = "" if self._simulation.for_account else lines.short_line()
             allocation = Allocation(tuple(x.shape), x.dtype, operator, module, line)
-            self.record.add_storage(storage, allocation)
+            self.record.add_storage(storage, allocation, storage.nbytes())
             if kind:
                 self.record.describe(x, module, kind)
 
@@ -178,33 +203,34 @@ class Recorder:
 
     def describe_module(self, module: torch.nn.Module, name: str) -> None:
         """Give its own tensors to `module`, whatever made them."""
-        for x in [*module._parameters.values(), *module._buffers.values()]:
-            self._describe(x, name, PARAMETERS)
-        for x in tensors_in(vars(module).values()):
-            self._describe(x, name, None)
+        for key, x in (module._parameters | module._buffers).items():
+            self.describe(x, name, KV_CACHE if names_a_cache(key) else PARAMETERS)
+        for key, value in vars(module).items():
+            for x in tensors_in([value]):
+                self.describe(x, name, KV_CACHE if names_a_cache(key) else None)
 
     def _describe_parameters(self) -> None:
         parameters = 0
         with torch._C.DisableTorchFunction():
             for p, name in list(self._simulation.modules.of_parameter.items()):
-                if is_on_card(p):
+                if is_on_card(p) and self.record.kind_of(local(p)) != GATHERED:
                     parameters += p.numel()
-                    self.record.describe(p, name, PARAMETERS)
-                    self._describe(p.grad if p.is_leaf else None, name, GRADIENTS)
+                    self.describe(p, name, PARAMETERS)
+                    self.describe(p.grad if p.is_leaf else None, name, GRADIENTS)
         self._parameters = max(self._parameters, parameters)
 
     def _describe_state(self, optimizer: Optimizer) -> None:
         of_parameter = self._simulation.modules.of_parameter
         with torch._C.DisableTorchFunction():
             for p in (p for group in optimizer.param_groups for p in group["params"]):
-                self._describe(p, name := of_parameter.setdefault(p, ""), PARAMETERS)
+                self.describe(p, name := of_parameter.setdefault(p, ""), PARAMETERS)
                 for x in tree_tensors(optimizer.state.get(p)):
-                    self._describe(x, name, OPTIMIZER_STATE)
+                    self.describe(x, name, OPTIMIZER_STATE)
 
-    def _describe(self, x: Tensor | None, module: str, kind: str | None) -> None:
+    def describe(self, x: Tensor | None, module: str | None, kind: str | None) -> None:
         if x is not None and is_on_card(x):
             with torch._C.DisableTorchFunction():
-                self.record.describe(x, module, kind)
+                self.record.describe(local(x), module, kind)
 
     def report(self) -> Report:
         self._describe_parameters()
@@ -217,7 +243,7 @@ class Recorder:
         ]
         reserved: int | None
         if simulation.memory:
-            reserved = simulation.memory.reserved_with_room(requests)
+            reserved = simulation.memory.reserved_with_room()
         else:
             reserved = reserved_bytes(requests) if simulation.card else None
         return Report(

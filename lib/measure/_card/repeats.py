@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_flatten
 
 from lib._report import TracedOperator
 from lib.measure._card import lines, values
-from lib.measure._card.tensors import CARD, Layout, is_on_card
+from lib.measure._card.tensors import CARD, Layout, contents_of, is_on_card
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -89,6 +90,8 @@ class Repeats:
             def persistent_id(self, x: Any) -> int | None:
                 if not is_on_card(x):
                     return None
+                if not contents_of(x):
+                    raise TypeError("a DTensor cannot be made anew from its layout")
                 if not any(x is each for each in found):
                     found.append(x)
                 return [id(each) for each in found].index(id(x))
@@ -157,6 +160,7 @@ def _state_of(model: nn.Module) -> int | None:
     """A hash of its attributes, or None if it has a hook of the reader's, which must be called."""
     parts: list[Any] = []
     for module in model.modules():
+        parts += _switches_of_fsdp(module)
         for name, value in vars(module).items():
             if isinstance(value, _PLAIN):
                 parts.append(value)
@@ -170,6 +174,17 @@ def _state_of(model: nn.Module) -> int | None:
     return hash(tuple(parts))
 
 
+def _switches_of_fsdp(module: Any) -> list[bool]:
+    """Such as the one that `set_requires_gradient_sync` sets."""
+    if not isinstance(module, FSDPModule):
+        return []
+    state: Any = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return [
+        x for each in (state._state_ctx, *groups) for x in vars(each).values() if type(x) is bool
+    ]
+
+
 def _key(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """What makes two calls alike, or None if they might differ in a way that we cannot see."""
     if (state := _state_of(module)) is None:
@@ -179,7 +194,9 @@ def _key(module: nn.Module, args: Any, kwargs: Any) -> Any:
     parts += [torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda")]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         for x in leaves:
-            if is_on_card(x) and not x.requires_grad:  # a mask with no padding takes another path
+            if (
+                contents_of(x) and is_on_card(x) and not x.requires_grad
+            ):  # a full mask takes another path
                 parts += [Layout.of(x), values.is_known(x) and bool(values.real(x).all())]
             elif isinstance(x, _PLAIN):
                 parts.append(x)

@@ -32,6 +32,7 @@ from lib.measure._card.memory import CardMemory
 from lib.measure._card.modules import Modules
 from lib.measure._card.operators import CardMode
 from lib.measure._card.originals import Originals
+from lib.measure._card.ranks import Ranks
 from lib.measure._card.recorder import Recorder
 from lib.measure._card.replacements import THREAD, replaces
 from lib.measure._card.settings import Settings
@@ -39,14 +40,16 @@ from lib.measure._card.tensors import NO_VALUES, contents_of
 from lib.measure._card.values import Values
 from lib.measure._errors import TraceError
 from lib.measure._interrupts import safe_interrupts
-from lib.measure._watch import SharedSetting
+from lib.measure._watch import SEEING_RESIZES, SharedSetting
 
 # Otherwise transformers would load weights in other threads, and download kernels for a real GPU.
 _ENVIRONMENT = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "NO"}
 
 
 class Simulation:
-    def __init__(self, card: Card | None, for_account: bool = False) -> None:
+    def __init__(
+        self, card: Card | None, cards: int | None = None, for_account: bool = False
+    ) -> None:
         """With no `card`, tensors that have no values follow the CPU's kernels."""
         if card and not card.capability:
             raise ValueError(f"Only NVIDIA's cards can be simulated, and {card.name} is not one")
@@ -55,7 +58,8 @@ class Simulation:
         self.memory = CardMemory(card) if card and not for_account else None
         self.host, self.values, self.modules = Host(self), Values(self), Modules(self)
         self.recorder, self.originals, self.files = Recorder(self), Originals(), Files(self)
-        self.placeholders = 0
+        self.ranks, self.placeholders = Ranks(self, cards), 0
+        self.stream: Any = None  # the current one, unless that is the default
         self.effects = 0  # copies to the host, and shapes that followed from values
         self.needs_flash_attention = self.has_compiler_garbage = False
         self.guesses: Counter[str] = Counter()  # by the line that tested a value
@@ -78,7 +82,9 @@ class Simulation:
             undo.callback(compiler.forget, self.compiled)
             undo.callback(setattr, THREAD, "simulation", None)
             THREAD.simulation = self
+            undo.enter_context(self.ranks.swapped())
             undo.enter_context(self.files.guarding())
+            undo.enter_context(SEEING_RESIZES)
             undo.enter_context(CardMode(self))
             undo.enter_context(self._function_mode)
             self._undo = undo.pop_all()
@@ -115,6 +121,7 @@ class Simulation:
         return replace(
             self.recorder.report(),
             card=None if self.for_account else self.card,
+            cards=self.ranks.cards,
             needs_flash_attention=self.needs_flash_attention,
             placeholders=self.placeholders,
             notes=tuple(notes),

@@ -33,7 +33,7 @@ class History:
         self._enabled = enabled
         self._events = deque(self._events if enabled and not clear_history else [], max_entries)
 
-    def add(self, action: str, address: int, size: int, **more: int) -> None:
+    def add(self, action: str, address: int, size: int, stream: int, **more: int) -> None:
         if action == "free_completed":
             self._frames.pop(address, None)
         if not self._enabled:
@@ -44,18 +44,20 @@ class History:
             self._frames[address] = frames
         if self._enabled != "state":
             self._count += 1  # in place of a time, which the card does not have
-            event = dict(action=action, addr=address, size=size, stream=0, time_us=self._count)
+            event = dict(action=action, addr=address, size=size, stream=stream, time_us=self._count)
             self._events.append(event | more | {"frames": frames})
 
     def snapshot(self, memory: "CardMemory") -> dict[str, Any]:
-        pools = memory.large, memory.small
+        pools = memory.pools.values()
         blocks = [(start, end, pool, 0) for pool in pools for start, end in pool.end_of.items()]
         blocks += [(a, b, pool, memory.requested[x]) for x, (pool, a, b) in memory.in_use.items()]
         segments: list[dict[str, Any]] = []
         for start, end, pool, requested in sorted(blocks, key=lambda block: block[0]):
             if not segments or segments[-1]["address"] + segments[-1]["total_size"] != start:
                 sizes = ["total_size", "allocated_size", "active_size", "requested_size"]
-                segment = dict(device=0, stream=0, address=start, segment_pool_id=(0, 0), frames=[])
+                segment = dict(
+                    device=0, stream=pool.stream, address=start, segment_pool_id=(0, 0), frames=[]
+                )
                 segment |= dict(segment_type=pool.name[:5], is_expandable=memory.expandable)
                 segments.append(segment | dict.fromkeys(sizes, 0) | {"blocks": []})
             used = end - start if requested else 0

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 
 from lib.measure._errors import TraceError
 
@@ -50,6 +52,7 @@ class Contents:
     on_card: bool  # if not, it is on the host: copied from the card, or too large to make
     values: torch.UntypedStorage | None = None  # see values.py
     assumed: bool = False  # whether they follow from a rule, and not from the reader's data
+    resized_to: int | None = None  # bytes, after UntypedStorage.resize_
     guess: bool = False  # with no values: what to take it for, if code tests it
 
 
@@ -87,9 +90,20 @@ def contents_of(x: object) -> Contents | None:
     return getattr(storage_of(x), "contents", None)
 
 
+def local(x: Any) -> Any:
+    """This rank's own part of a DTensor, or what a collective will give. Anything else as it is."""
+    while type(x) is not Tensor and isinstance(x, DTensor | AsyncCollectiveTensor):
+        x = x._local_tensor if isinstance(x, DTensor) else x.elem
+    return x
+
+
 def is_on_card(x: object) -> bool:
-    contents = contents_of(x)
+    contents = contents_of(local(x))
     return contents is not None and contents.on_card
+
+
+def fills_its_storage(x: Tensor) -> bool:
+    return x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

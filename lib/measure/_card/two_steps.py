@@ -13,6 +13,7 @@ from lib._units import si
 from lib.datasheet import Card
 from lib.measure._card import host
 from lib.measure._card.errors import explaining_errors, loss_in, require_traceable
+from lib.measure._card.recorder import Recorder
 from lib.measure._card.simulation import Simulation
 from lib.measure._errors import TraceError
 
@@ -24,40 +25,58 @@ def two_steps(
     make_model: Callable[[], nn.Module],
     make_batch: Callable[[], Any],
     loss_fn: Callable[[Any, Any], Any],
-    make_optimizer: Callable[..., torch.optim.Optimizer],
+    make_optimizer: Callable[..., torch.optim.Optimizer] | None,
     autocast: torch.dtype | None,
     accumulate: int,
 ) -> Report:
     """With no `card`, it follows the CPU's kernels."""
     simulation = Simulation(card, for_account=True)
-    recorder = simulation.recorder
     with explaining_errors(), torch.random.fork_rng(devices=[]), torch.enable_grad(), simulation:
-        model, batch = _on_the_card(simulation, make_model, make_batch)
-        optimizer = _new_optimizer(make_optimizer, model)
-        # Every micro-batch after a step's first is alike, so one of them stands for them all.
-        for micro_batches in (1, min(2, accumulate)):
-            for micro_batch in range(micro_batches):
-                recorder.begin("forward")
-                recorder.calls = accumulate - 1 if micro_batch else 1
-                with torch.autocast("cuda", autocast, enabled=autocast is not None):
-                    output = simulation.modules.as_a_forward_pass(loss_fn, model, batch)
-                loss_in(output).backward()
-                del output
-            recorder.calls = 1
-            optimizer.step()
-            optimizer.zero_grad()
+        model, batch = _on_the_card(simulation, make_model, make_batch, bool(make_optimizer))
+
+        def forward() -> Any:
+            simulation.recorder.begin("forward")
+            with torch.autocast("cuda", autocast, enabled=autocast is not None):
+                return simulation.modules.as_a_forward_pass(loss_fn, model, batch)
+
+        if make_optimizer:
+            _train(simulation.recorder, forward, _new_optimizer(make_optimizer, model), accumulate)
+        else:
+            simulation.recorder.operators.clear()
+            torch.no_grad()(forward)()
         report = replace(simulation.report(), parameters=sum(p.numel() for p in model.parameters()))
     if report.doubt:
         raise TraceError(f"{report.doubt} Run eagerly, it peaks at {si(report.peak_bytes, 'B')}.")
     return report
 
 
+def _train(
+    recorder: Recorder,
+    forward: Callable[[], Any],
+    optimizer: torch.optim.Optimizer,
+    accumulate: int,
+) -> None:
+    # Every micro-batch after a step's first is alike, so one of them stands for them all.
+    for micro_batches in (1, min(2, accumulate)):
+        for micro_batch in range(micro_batches):
+            recorder.calls = accumulate - 1 if micro_batch else 1
+            output = forward()
+            loss_in(output).backward()
+            del output
+        recorder.calls = 1
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def _on_the_card(
-    simulation: Simulation, make_model: Callable[[], nn.Module], make_batch: Callable[[], Any]
+    simulation: Simulation,
+    make_model: Callable[[], nn.Module],
+    make_batch: Callable[[], Any],
+    trains: bool,
 ) -> tuple[nn.Module, Any]:
     simulation.host.largest, simulation.host.weight_bytes_left = host.SMALL, 0
     require_traceable(model := make_model())
-    if not any(module.training for module in model.modules()):
+    if trains and not any(module.training for module in model.modules()):
         model.train()
         simulation.note("The model was in eval mode. It was traced in training mode.")
     simulation.host.largest = _LARGEST_REAL_BATCH

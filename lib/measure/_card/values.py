@@ -17,7 +17,13 @@ from torch import Tensor
 
 from lib.measure._card import placeholder
 from lib.measure._card.placeholder import Placeholder
-from lib.measure._card.tensors import contents_of, tensors_in, view_of, with_each_tensor
+from lib.measure._card.tensors import (
+    contents_of,
+    fills_its_storage,
+    tensors_in,
+    view_of,
+    with_each_tensor,
+)
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -93,7 +99,9 @@ class Values:
                 return
         for contents in filter(None, map(contents_of, written)):
             contents.values = None
-        if op is aten._is_all_true.default:  # torch.distributions checks its arguments so
+        if op is aten.copy_.default and is_known(args[1]) and fills_its_storage(args[0]):
+            self.keep(args[0], real(args[1]), is_assumed(args[1]))
+        elif op is aten._is_all_true.default:  # torch.distributions checks its arguments so
             self.assume(new[0], True)
         elif op in _DECIDED_BY and (decided := self._decided(_DECIDED_BY[op], inputs)) is not None:
             self.keep(new[0], decided)

@@ -1,0 +1,37 @@
+"""Check an estimate's settings, and say what follows from them."""
+
+import math
+from collections.abc import Collection
+
+from lib import datasheet
+from lib.datasheet import Card
+from lib.shape import PRESETS, Shape
+
+
+def require_among(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
+
+
+def require_at_least_1(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 1 <= value < math.inf:
+            raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def shape_of(model: str | Shape) -> Shape:
+    if isinstance(model, Shape):
+        return model
+    require_among("model", model, PRESETS)
+    return PRESETS[model]
+
+
+def peak_flop_per_sec(card: Card, precision: str) -> float:
+    """A card that has both 16-bit formats has the same peak in each."""
+    dtype = "float32" if precision == "float32" else "float16" if card.float16 else "bfloat16"
+    return datasheet.peak_flop_per_sec(card, dtype)
+
+
+def has_float32_experts(shape: Shape, precision: str) -> bool:
+    """Autocast does not cast the grouped matmul that transformers uses for them."""
+    return precision == "autocast" and shape.experts > 1 and shape.model_type is not None
