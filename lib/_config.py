@@ -45,7 +45,7 @@ _SIZES = {  # their name for each of ours
     "mlp": "intermediate_size",
     "vocab": "vocab_size",
 }
-# Gemma 3's published configs leave out each size of the text model that equals transformers' default.
+# Gemma 3's published configs leave out the text model's sizes that equal transformers' defaults.
 _NESTED_DEFAULTS = {
     "gemma3_text": dict(
         vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, head_dim=256

@@ -14,7 +14,9 @@ QWEN3_4B = dict(
 )
 LLAMA_2 = dict(model_type="llama", num_hidden_layers=32, hidden_size=4096, vocab_size=32_000)
 LLAMA_2 |= dict(num_attention_heads=32, intermediate_size=11_008)
-MODEL_TYPES = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3".split()
+MODEL_TYPES = (
+    "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 mixtral qwen3_moe olmoe".split()
+)
 
 
 def test_a_head_size_follows_the_width_unless_it_was_given():
@@ -57,8 +59,9 @@ def test_a_config_as_editors_save_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"model_type": "mixtral"}', "'mixtral'.*use lib.measure.account"),
-        ('{"model_type": "gemma3", "text_config": {}}', "account"),
+        ('{"model_type": "mamba"}', "'mamba'.*use lib.measure.account"),
+        (json.dumps(LLAMA_2 | {"model_type": "olmoe"}), "give num_experts, num_experts_per_tok"),
+        ('{"model_type": "qwen3_moe", "mlp_only_layers": [0]}', "only some of its blocks"),
         ('{"hidden_size": 64}', "model_type is None"),
         ("[1, 2]", "model_type is None"),
         (json.dumps(LLAMA_2 | {"hidden_size": "big"}), "width must be a positive"),
@@ -87,3 +90,26 @@ def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_2))
     assert Shape.from_config("~").model_type == "llama"
+
+
+@pytest.mark.slow
+def test_a_nested_text_model_that_leaves_out_its_defaults(tmp_path):
+    """Gemma 3 4B's published config has only these sizes."""
+    import transformers
+
+    text = dict(model_type="gemma3_text", hidden_size=2560, intermediate_size=10_240)
+    text |= dict(num_hidden_layers=34, sliding_window=1024)
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="gemma3", text_config=text)))
+    with pytest.warns(UserWarning, match="more than a text model"):
+        shape = Shape.from_config(tmp_path)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(tmp_path).text_config
+        built = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert transformer_parameters(shape) == pytest.approx(built, rel=1e-3)
+
+
+def test_experts_are_part_of_a_shape():
+    mixture = replace(SMALL, experts=8, active_experts=2)
+    assert SMALL != mixture == eval(repr(mixture)) and "experts" not in repr(SMALL)
+    with pytest.raises(ValueError, match="at most experts 8"):
+        replace(mixture, active_experts=9)

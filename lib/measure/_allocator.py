@@ -15,7 +15,7 @@ class Pool:
     def __init__(self, is_small: bool, stream: int, expandable: bool) -> None:
         self.name, self.stream = "small_pool" if is_small else "large_pool", stream
         self.page_bytes = (2 if is_small else 20) * _MIB
-        self._smallest_remainder = 512 if is_small or expandable else _MIB + 1
+        self.smallest_remainder = 512 if is_small or expandable else _MIB + 1
         self._by_size: list[tuple[int, int]] = []  # (size, address), sorted
         self.end_of: dict[int, int] = {}
         self.start_of: dict[int, int] = {}
@@ -29,7 +29,7 @@ class Pool:
         if index == len(self._by_size):
             return None
         start, end = self.remove(self._by_size[index][1])
-        if end - start - size < self._smallest_remainder:
+        if end - start - size < self.smallest_remainder:
             return start, end
         self.give(start + size, end)
         return start, start + size
@@ -64,13 +64,16 @@ class Allocator:
             size = round_up(nbytes, 512)
             if (pool := self.pools.get(key := (size <= _MIB, stream))) is None:
                 pool = self.pools[key] = Pool(*key, self.expandable)
-            while (block := pool.take(size)) is None:
+            while (block := self.take(pool, size)) is None:
                 self.grow(pool, size)
             self.in_use[tensor] = pool, *block
         elif old:
             del self.in_use[tensor]
         if old:
             old[0].give(*old[1:])
+
+    def take(self, pool: Pool, size: int) -> tuple[int, int] | None:
+        return pool.take(size)
 
     def grow(self, pool: Pool, size: int) -> None:
         nbytes = self.growth_for(pool, size)

@@ -30,12 +30,12 @@ class Call:
         names = (each.name for each in op._schema.arguments)
         self.kind, self.named = str(kind_of(op)), dict(zip(names, args, strict=False)) | kwargs
         self.inputs, self.outputs = self._tensors("input", "tensor"), self._tensors("out")
-        group = self.named.get("process_group", self.named.get("group_name"))
+        group: Any = self.named.get("process_group", self.named.get("group_name"))
         if isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
         elif isinstance(group, str):
-            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined]
-        self.group = group
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        self.group: Any = group
         self.is_root = group.rank() == self.named.get("root_rank", self.named.get("src", 0))
 
     def _tensors(self, *prefixes: str) -> list[Tensor]:

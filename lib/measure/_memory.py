@@ -78,9 +78,10 @@ def track_memory() -> Iterator[Memory]:
     >>> memory.peak, memory.held
     (8000, 4000)
     """
-    with closing(Record()) as record:
-        with watch(partial(_record_allocations, record), partial(_record_a_resize, record)):
-            yield Memory(record)
+    record = Record()
+    hooks = partial(_record_allocations, record), partial(_record_a_resize, record)
+    with closing(record), watch(*hooks):
+        yield Memory(record)
 
 
 def _record_a_resize(record: Record, storage: torch.UntypedStorage) -> None:

@@ -69,9 +69,7 @@ class Record:
 
     def describe(self, tensor: torch.Tensor, module: str | None, kind: str | None) -> None:
         """Say which `module`, or which `kind`, the storage of a live tensor belongs to."""
-        self.note_releases()
-        if entry := self._alive.get(id(tensor.untyped_storage())):
-            allocation = entry[0]
+        if allocation := self.allocation_of(tensor):
             allocation.module = allocation.module if module is None else module
             if tensor.nbytes == allocation.nbytes:
                 allocation.shape = tuple(tensor.shape)
@@ -79,10 +77,10 @@ class Record:
                 allocation.kind = kind
                 self._unlabelled.discard(allocation)
 
-    def kind_of(self, tensor: torch.Tensor) -> str | None:
+    def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
         self.note_releases()
         entry = self._alive.get(id(tensor.untyped_storage()))
-        return entry[0].kind if entry else None
+        return entry[0] if entry else None
 
     def close(self) -> None:
         """Stop following the storages, so that the figures stay as they are."""

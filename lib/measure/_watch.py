@@ -1,6 +1,7 @@
 """The hook under every instrument. It sees each operator as torch runs it."""
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -14,6 +15,7 @@ from lib.measure._interrupts import raise_waiting_interrupt, safe_interrupts
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 OnResize = Callable[[torch.UntypedStorage], None]
+FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 # These have a gradient of their own, so torch shows them whole, but they only call matmuls.
 _MADE_OF_MATMULS = {
@@ -55,6 +57,8 @@ class Watch(TorchDispatchMode):
     ) -> Any:
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # a tensor that wraps others: we see the work on those instead
+        if torch._C._get_dispatch_mode(FAKE_MODE) and self.passes_on_fakes():
+            return func(*args, **kwargs or {})
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
         key = self.inside(func)
         if key and not any(getattr(arg, "is_nested", False) for arg in args):
@@ -64,6 +68,11 @@ class Watch(TorchDispatchMode):
         if not getattr(func, "is_view", False):  # autograd makes views where it cannot fail
             raise_waiting_interrupt()
         return result
+
+    def passes_on_fakes(self) -> bool:
+        """DTensor works out shapes by running an operator on fake tensors of the whole size."""
+        frames = traceback.walk_stack(None)
+        return any(frame.f_code.co_filename.endswith("_sharding_prop.py") for frame, _ in frames)
 
     def inside(self, op: Any) -> DispatchKey | None:
         return _inside(op)

@@ -95,13 +95,13 @@ def worst_moment(
     ledgers = {x: Counter({ACTIVATIONS: a, TEMPORARIES: t}) for x, (a, t) in moments.items()}
     if stage >= 2:
         _add_fsdp(ledgers, shape, weight_size, 0 if lora else gradient_size, gathers=stage == 3)
-    return dict(max(ledgers.values(), key=Counter.total))
+    return dict(max(ledgers.values(), key=lambda ledger: ledger.total()))
 
 
 def _add_fsdp(
     ledgers: dict[str, Counter[str]], shape: Shape, weight: int, gradient: int, gathers: bool
 ) -> None:
-    """The embedding and the head stay gathered. Each block is gathered while the one before runs."""
+    """The embedding and head stay gathered. Each block is gathered while the last one runs."""
     block, root = _parts(shape)
     made = weight if gradient else 0  # bytes of a whole gradient, before it is copied to a bucket
     for name, blocks in zip(ledgers, (0, 1, 2, 2, 0), strict=True):
@@ -122,7 +122,7 @@ def _add_fsdp(
 def cached_for_fsdp(shape: Shape, precision: str, gradient_size: int) -> int:
     """The bytes of FSDP2's old buffers, which the allocator keeps and other tensors cannot use.
 
-    They belong to other streams. `shape`, `precision` and `gradient_size` are as for `worst_moment`.
+    They belong to other streams. `shape`, `precision` and `gradient_size` are as above.
     """
     block, root = _parts(shape)
     return (2 * _weight_size(precision) + gradient_size) * root + 2 * _weight_size(
@@ -150,7 +150,8 @@ def _in_a_block(
         return in_mlp
     freed = B * (4 * M * shape.active_experts + 2 * D) * size  # the MLP has gone backward by then
     # Two gradients of the scores, and a product that CUDA's softmax makes between them.
-    return max(in_mlp, 3 * 4 * B * shape.heads * T - freed)
+    copies = 2 if shape.model_type and FAMILIES[shape.model_type].soft_caps else 3  # one is freed
+    return max(in_mlp, copies * 4 * B * shape.heads * T - freed)
 
 
 def _more_under_autocast(shape: Shape, B: int, lora: bool) -> int:

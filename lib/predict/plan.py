@@ -82,7 +82,7 @@ def plan(
     network_seconds = _network_seconds(report, card)
     if network_seconds > by_limit.total():  # sending overlaps the rest, so only its excess counts
         floor[f"({_NETWORK})"] = {_NETWORK: network_seconds - by_limit.total()}
-        by_limit = Counter({_NETWORK: network_seconds})  # type: ignore[dict-item]
+        by_limit = Counter({_NETWORK: network_seconds})
     floor_seconds, flops = by_limit.total(), report.flops * steps
     days = max(training_days(flops, cards, peak, mfu), floor_seconds * steps / cards / 86_400)
     highest = report.flops / peak / floor_seconds if floor_seconds else 1
@@ -161,7 +161,8 @@ def _assumptions(report: Report, card: Card, copies: int, network_seconds: float
         )
     buckets = " and DDP's buckets" if copies > 1 else ""
     kernels = "" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"
-    return f"Assumes that each card holds the whole model{buckets}, and never waits for the others{kernels}"
+    whole = f"Assumes that each card holds the whole model{buckets}"
+    return f"{whole}, and never waits for the others{kernels}"
 
 
 def _floor_line(by_limit: Counter[str], highest: float, mfu: float) -> str:

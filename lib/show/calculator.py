@@ -81,7 +81,8 @@ def _applies(settings: dict[str, Any]) -> set[str]:
 def _card_text(name: str | datasheet.Card) -> str:
     card, total = datasheet.find(name), datasheet.total_memory_bytes(name)
     source = "that torch finds on it" if card.total_gib else "that we assume torch finds"
-    return f"{card.name} is sold as {card.memory_gb:g} GB. The limit here is the {si(total, 'B')} {source}."
+    sold = f"{card.name} is sold as {card.memory_gb:g} GB."
+    return f"{sold} The limit here is the {si(total, 'B')} {source}."
 
 
 def _html(**settings: Any) -> str:

@@ -38,7 +38,7 @@ def advice(report: Report, memory: MemoryVerdict) -> Iterator[str]:
         yield f"The KV cache takes {cache}. It shrinks with fewer sequences, or shorter ones."
     if report.at_peak.get(GATHERED, 0) > 2 * worth:
         gathered = si(report.at_peak[GATHERED], "B")
-        yield f"{gathered} is gathered at once. Call fully_shard on each block, and reshard after it."
+        yield f"{gathered} is gathered at once. Call fully_shard on each block by itself."
     elif report.at_peak.get(BUCKETS, 0) > worth and GATHERED not in most:
         buckets = si(report.at_peak[BUCKETS], "B")
         yield f"DDP's buckets take {buckets}. gradient_as_bucket_view=True saves that copy."

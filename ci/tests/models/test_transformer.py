@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ci.tests.helpers.training_steps import SMALL, tokens
 from lib.measure import count_flops
+from lib.models.kv_cache import KVCache
 from lib.models.transformer import Transformer, next_token_loss
 from lib.predict.napkin import transformer_flops_per_token, transformer_parameters
 from lib.shape import PRESETS, Shape
@@ -16,6 +17,7 @@ PUBLISHED = {
     "llama-3.2-3b": 3_212_749_824,
     "llama-2-7b": 6_738_415_616,
     "mistral-7b": 7_241_732_096,
+    "mixtral-8x7b": 46_702_792_704,
     "llama-3-8b": 8_030_261_248,
     "llama-3-70b": 70_553_706_496,
     "llama-3.1-405b": 405_853_388_800,
@@ -85,3 +87,18 @@ def test_checkpointing_changes_no_gradient():
 def test_a_shape_that_cannot_be_built(change, message):
     with pytest.raises(ValueError, match=message):
         replace(SMALL, **change)
+
+
+@pytest.mark.parametrize("experts", [1, 4])
+@pytest.mark.parametrize("chunks", [[12], [1] * 12, [5, 1, 4, 2]])
+def test_a_kv_cache_gives_the_logits_of_the_whole_forward_pass(chunks, experts):
+    sizes = dict(layers=2, width=32, heads=4, kv_heads=2, mlp=48, vocab=50, experts=experts)
+    model, tokens = Transformer(Shape(**sizes)).double(), torch.randint(50, (3, 12))
+    caches = [KVCache(12) for _ in model.blocks]
+    with torch.no_grad():
+        in_parts = torch.cat([model(part, caches) for part in tokens.split(chunks, 1)], 1)
+        torch.testing.assert_close(in_parts, model(tokens))
+        with pytest.raises(ValueError, match="holds 12 tokens"):
+            model(tokens[:, :1], caches)
+        with pytest.raises(ValueError, match="of its own"):
+            model(tokens, [KVCache(12)] * 2)

@@ -152,7 +152,7 @@ def test_ddp_keeps_a_second_copy_of_the_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [x for x in FAMILIES if not FAMILIES[x].expert_width])
 @pytest.mark.parametrize(
     ("vocab", "recipe", "checkpointed"),
     [

@@ -2,6 +2,7 @@
 
 import struct
 from decimal import Decimal
+from inspect import signature
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from ci.tests.helpers.training_steps import SMALL as SHAPE
 from lib import datasheet
 from lib.predict.estimate import estimate
+from lib.predict.serving import estimate_serving
 from lib.show import floats
 from lib.show.calculator import calculator
 
@@ -24,19 +26,22 @@ def test_a_bad_setting_is_named(bad):
         calculator(**bad)
 
 
-def test_every_position_of_every_control_shows_its_own_estimate():
-    panel = calculator(model=SHAPE, cards=1000, stage=3)
+@pytest.mark.parametrize("function", [estimate, estimate_serving])
+def test_every_position_of_every_control_shows_its_own_estimate(function):
+    panel = calculator(model=SHAPE, cards=1000)
+    panel.controls["job"].value = "training" if function is estimate else "serving"
     assert set(panel.controls["card"].options) == set(datasheet.names())
-    assert "stage" not in calculator().controls
-    for control in panel.controls.values():
+    shown = {name: x for name, x in panel.controls.items() if x.layout.display != "none"}
+    del shown["job"]
+    assert set(shown) == set(signature(function).parameters) - {"attention"}
+    for control in shown.values():
         start = control.index
         for index in [*range(len(control.options)), start]:
             control.index = index
-            settings = {name: each.value for name, each in panel.controls.items()}
-            assert all(
-                line in panel.result.value for line in repr(estimate(**settings)).split("\n")
-            )
-    assert (settings["model"], settings["cards"]) == (SHAPE, 1000)
+            result = function(**{name: each.value for name, each in shown.items()})
+            assert all(line in panel.result.value for line in repr(result).split("\n"))
+    assert (shown["model"].value, panel.controls["cards"].value) == (SHAPE, 1000)
+    assert "sold as 80 GB. The limit here is the 85 GB" in panel.result.value
 
 
 def rows(number):

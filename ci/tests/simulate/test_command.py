@@ -264,3 +264,46 @@ def test_lightning_with_convolutions_and_workers(tmp_path):
     run, figures = command(SCRIPTS / "lightning_images.py", "out", cwd=tmp_path)
     assert (run.returncode, figures["steps"], figures["parameters"]) == (0, 3, 2570), run.stderr
     assert figures["flops"] >= 2 * 2 * 32 * 30 * 30 * 64 * 27 and not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_a_torchrun_script_runs_as_rank_0(tmp_path):
+    arguments = (
+        "--cards=64",
+        SCRIPTS / "sharded.py",
+        "--model=llama-3-8b",
+        "--layers=2",
+        "--tensor=2",
+    )
+    run, figures = command(*arguments, cwd=tmp_path)
+    assert run.returncode == 0 and "Verdict for 64 × NVIDIA H100" in run.stdout
+    assert set(figures["sent_by_collective"]) == {"all-gather", "all-reduce", "reduce-scatter"}
+    assert figures["sent_bytes"] == sum(figures["sent_by_collective"].values())
+    assert figures["cards"] == 64 and figures["placeholders"] == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--sync-once"]])
+def test_skipping_sharded_micro_batches_changes_no_figure(simulate, monkeypatch, flags):
+    def figures(worth_skipping):
+        monkeypatch.setattr(repeats, "WORTH_SKIPPING", worth_skipping)
+        job = "--model=llama-3-8b", "--layers=1", "--accumulate=7", "--context=512", *flags
+        return simulate(SCRIPTS / "sharded.py", *job, cards=8, steps=2).figures()
+
+    skipped, whole = figures(0), figures(10**9)
+    assert skipped.pop("notes") != whole.pop("notes") and skipped == whole
+
+
+def test_a_script_that_starts_its_own_ranks(simulate):
+    script = """
+import torch
+def main(rank, ranks):
+    torch.distributed.init_process_group("nccl", rank=rank, world_size=ranks)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8, False).to(rank), [rank])
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        model(torch.ones(8, device=rank)).sum().backward(), optimizer.step()
+torch.multiprocessing.spawn(main, (8,), nprocs=torch.cuda.device_count())
+"""
+    assert simulate(script, cards=8).figures()["sent_bytes"] == 2 * 256 * 7 // 8
+    assert "--cards 8" in simulate(script).figures()["reason"]
+    alone = LOOP + "while True: model(batch()).sum().backward(), optimizer.step()"
+    assert "sent nothing" in simulate(alone, cards=8).figures()["reason"]

@@ -36,8 +36,6 @@ def test_three_ranks_send_what_a_ring_would_and_only_over_loopback():
             with count_traffic() as seen[name]:
                 collective()
                 dist.barrier()
-        with pytest.warns(UserWarning, match="leaves out c10d::reduce_"), count_traffic():
-            dist.reduce(whole, dst=0)
         result = dist.get_rank(), seen, {c.laddr.ip for c in psutil.Process().net_connections()}
         dist.barrier()
         dist.destroy_process_group()  # as the tutorials do

@@ -29,6 +29,8 @@ def bytes_moved(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: 
     if name in _WRITE_WHAT_THEY_ARE_GIVEN:
         return _nbytes(inputs[1:])
     written = _nbytes([result, *_changed_in_place(op, args)])
+    if not written and name in ("mm", "addmm", "bmm"):  # such as of an expert that got no token
+        return 0
     if name in _READ_WHAT_THEY_RETURN:
         return min(_nbytes(inputs[:1]), written) + _nbytes(inputs[1:]) + written
     if name == "nll_loss_backward":  # it uses only the shape of the log-probabilities

@@ -14,15 +14,16 @@ def cached_tensors(value: Any, in_a_cache: bool = False, depth: int = 6) -> Iter
     if isinstance(value, Tensor):
         if in_a_cache and value.is_floating_point():
             yield value
-    elif depth and isinstance(value, list | tuple):
+    elif not depth or isinstance(value, nn.Module):
+        return
+    elif isinstance(value, list | tuple):
         for each in value:
             yield from cached_tensors(each, in_a_cache, depth - 1)
-    elif depth and isinstance(value, dict):
+    elif isinstance(value, dict):
         for name, each in value.items():
             yield from cached_tensors(each, in_a_cache or names_a_cache(name), depth - 1)
     elif in_a_cache or type(value).__name__.endswith("Cache"):
-        if not isinstance(value, nn.Module):
-            yield from cached_tensors(getattr(value, "__dict__", None) or {}, True, depth)
+        yield from cached_tensors(getattr(value, "__dict__", {}), True, depth)
 
 
 def names_a_cache(name: object) -> bool:

@@ -19,7 +19,7 @@ from lib.measure import _timing
 from lib.measure._card.memory import CardMemory
 from lib.measure._card.placeholder import Placeholder
 from lib.measure._card.replacements import THREAD, answer, attribute, replaces
-from lib.measure._card.tensors import CUDA, contents_of, is_on_card
+from lib.measure._card.tensors import CUDA, contents_of, is_on_card, local
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
@@ -216,7 +216,7 @@ def _is_causal(
 @replaces(torch.nn.init, "_no_grad_trunc_normal_")
 def _initialize(_: object, original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """It draws again until every value is in range."""
-    return x if contents_of(x) else original(x, *args, **kwargs)
+    return x if contents_of(local(x)) else original(x, *args, **kwargs)
 
 
 @replaces(dataloader._BaseDataLoaderIter, "__init__")

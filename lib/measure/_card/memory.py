@@ -28,6 +28,7 @@ class CardMemory(Allocator):
         self._card, self.total = card, total_memory_bytes(card)
         self.capacity: float = self.total - CONTEXT_BYTES
         self.history, self.stream = History(), 0
+        self.preferred: list[tuple[Pool, int, int]] = []  # blocks to take first. See repeats.py
         self._requests: list[tuple[Hashable, int, int]] = []
         self.requested: dict[Hashable, int] = {}
         self._stats: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
@@ -49,6 +50,21 @@ class CardMemory(Allocator):
             self._count_block(*self.in_use[tensor], nbytes, sign=1)
         if old:
             self._count_block(*old, old_bytes, sign=-1)
+
+    def take(self, pool: Pool, size: int) -> tuple[int, int] | None:
+        for start, end in (each[1:] for each in self.preferred if each[0] is pool):
+            around = [(a, b) for a, b in pool.end_of.items() if a <= start and end <= b]
+            if around and 0 <= end - start - size < pool.smallest_remainder:
+                self._cut(pool, *around[0], start, end)
+                return start, end
+        return pool.take(size)
+
+    def _cut(self, pool: Pool, start: int, end: int, first: int, last: int) -> None:
+        """Take a part out of a free block."""
+        pool.remove(start)
+        for rest in [(start, first), (last, end)]:
+            if rest[0] < rest[1]:
+                pool.give(*rest)
 
     def _count_block(self, pool: Pool, start: int, end: int, requested: int, sign: int) -> None:
         self._count("allocation", pool, sign)
@@ -87,10 +103,7 @@ class CardMemory(Allocator):
             for start, end in list(pool.end_of.items()):
                 first, last = self._releasable(pool, start, end)
                 if first < last:
-                    pool.remove(start)
-                    for rest in [(start, first), (last, end)]:
-                        if rest[0] < rest[1]:
-                            pool.give(*rest)
+                    self._cut(pool, start, end, first, last)
                     self._segments.pop(first, None)
                     self.reserved -= last - first
                     self._count_segment("segment_free", pool, first, first - last)

@@ -20,13 +20,12 @@ from lib.measure._card.tensors import (
     without_values,
 )
 from lib.measure._collectives import kind_of
-from lib.measure._watch import Watch
+from lib.measure._watch import FAKE_MODE, Watch
 
 if TYPE_CHECKING:
     from lib.measure._card.simulation import Simulation
 
 aten = torch.ops.aten
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _ONLY_METADATA = """_unsafe_view unsafe_split unsafe_split_with_sizes is_set_to
     is_same_size _has_compatible_shallow_copy_type _has_same_storage_numel""".split()
 _MAY_MIX_DEVICES = """copy_ _foreach_copy_ _pack_padded_sequence _ctc_loss _ctc_loss_backward
@@ -44,6 +43,9 @@ class CardMode(Watch):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def passes_on_fakes(self) -> bool:
+        return False  # it must first give them the card's device
 
     def inside(self, op: Any) -> DispatchKey | None:
         return DispatchKey.CPU if op.namespace == "fsdp" else super().inside(op)  # it is Python
@@ -70,8 +72,10 @@ class Operators:
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         simulation = self._simulation
+        if (device := kwargs.get("device")) and device.type == "cuda":  # from inside DTensor
+            kwargs = kwargs | {"device": CARD}
         with torch._C.DisableTorchFunction():
-            if torch._C._get_dispatch_mode(_FAKE_MODE):  # the compiler's, or DTensor's
+            if torch._C._get_dispatch_mode(FAKE_MODE):  # the compiler's, or DTensor's
                 return op(*args, **kwargs)
             if not isinstance(op, torch._ops.OpOverload):
                 raise simulation.refusal(f"uses {op.name()}, which is not simulated")
@@ -81,8 +85,6 @@ class Operators:
                     simulation.recorder.add_view(op)
                 return result
             tensors = tensors_in([args, *kwargs.values()] if kwargs else args)
-            if (device := kwargs.get("device")) and device.type == "cuda":  # from inside DTensor
-                kwargs = kwargs | {"device": CARD}
             if op.namespace in _DISTRIBUTED:
                 return self._between_ranks(op, args, kwargs, tensors)
             if (

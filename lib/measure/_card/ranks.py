@@ -106,8 +106,8 @@ class Ranks:
             if on_the_host := [x for x in written if not contents_of(x)]:
                 simulation.host.overwrite(on_the_host)
             return
-        reduction = call.named.get("reduce_op")
-        adds = (reduction.op() if isinstance(reduction, torch.ScriptObject) else reduction) in _SUM
+        reduction: Any = call.named.get("reduce_op")
+        adds = (reduction.op() if hasattr(reduction, "op") else reduction) in _SUM
         for source, x in zip(cycle(call.inputs), written):
             with torch._C._DisableTorchDispatch():
                 own = values.real(source).detach().flatten()
@@ -137,7 +137,7 @@ def _work(written: list[Tensor]) -> Any:
     """The handle of a collective that has finished."""
     future: Any = torch.futures.Future()
     future.set_result(written)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _take_groups() -> tuple[Any, ...]:
@@ -174,7 +174,7 @@ def _join(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) ->
         raise simulation.refusal(f"asks for {ranks} ranks, and {cards} are simulated", advice)
     if cards > 1:
         simulation.note("NCCL's own buffers are not counted.")
-    store = getattr(dist, "HashStore", dist.Store)()  # type: ignore[attr-defined]
+    store = getattr(dist, "HashStore", _C10D.Store)()
     original(asked.get("backend") or "nccl", world_size=cards, rank=0, store=store)
 
 

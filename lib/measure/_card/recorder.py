@@ -213,7 +213,8 @@ class Recorder:
         parameters = 0
         with torch._C.DisableTorchFunction():
             for p, name in list(self._simulation.modules.of_parameter.items()):
-                if is_on_card(p) and self.record.kind_of(local(p)) != GATHERED:
+                made = is_on_card(p) and self.record.allocation_of(local(p))
+                if made and made.kind != GATHERED:
                     parameters += p.numel()
                     self.describe(p, name, PARAMETERS)
                     self.describe(p.grad if p.is_leaf else None, name, GRADIENTS)

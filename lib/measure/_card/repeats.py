@@ -1,7 +1,8 @@
 """Skip a call of a model that only repeats the last ones, as in accumulation or an evaluation.
 
 Such a call cannot raise the peak, if it starts from the same memory and the model is as it was.
-Its operators are copied from the last real call, and its outputs are made anew.
+Its operators are copied from the last real call, and its outputs are made anew, in blocks where a
+real call put them, so that the allocator is no more fragmented than it would have been.
 """
 
 import io
@@ -38,6 +39,7 @@ class _Call:
     backward: list[TracedOperator] | None = None
     output: bytes = b""  # pickled without its tensors, which are these
     tensors: list[tuple[Layout, bool]] = field(default_factory=list)
+    blocks: list[Any] = field(default_factory=list)  # theirs, and those of the call before
     is_typical: bool = False  # whether it ran the same operators as the one before
     is_steady: bool = False  # whether the next one started from the same memory
     backward_start: int | None = None
@@ -75,6 +77,7 @@ class Repeats:
         self._run += len(call.forward)
         with suppress(pickle.PicklingError, TypeError, AttributeError):
             self._note_the_output(call, module, output)
+            call.blocks += last.blocks[: len(call.blocks)] if last else []
             is_alike = last is not None and last.forward == call.forward
             has_effects = effects != simulation.effects + simulation.placeholders
             call.is_typical = is_alike and not has_effects and key == _key(module, args, kwargs)
@@ -100,6 +103,9 @@ class Repeats:
             Pickler(file := io.BytesIO()).dump(output)
             call.output = file.getvalue()
             call.tensors = [(Layout.of(x), x.requires_grad) for x in found]
+            if memory := self._simulation.memory:
+                made = map(self._simulation.recorder.record.allocation_of, found)
+                call.blocks = [memory.in_use[each] for each in made if each in memory.in_use]
             if nodes := [x.grad_fn for x in found if x.grad_fn]:
                 self._awaiting_backward.append((call, module))
                 for node in nodes:
@@ -118,7 +124,9 @@ class Repeats:
         recorder = self._simulation.recorder
         self._simulation.note("Calls of the model that repeat earlier ones were counted, not run.")
         start, trained = len(recorder.operators), torch.zeros((), device="cpu", requires_grad=True)
-        tensors = list(_Skipped.apply(trained, call, recorder))
+        memory: Any = self._simulation.memory
+        memory.preferred = call.blocks
+        tensors, memory.preferred = list(_Skipped.apply(trained, call, recorder)), []
         recorder.operators[start:] = call.forward
 
         class Unpickler(pickle.Unpickler):
@@ -164,7 +172,7 @@ def _state_of(model: nn.Module) -> int | None:
         for name, value in vars(module).items():
             if isinstance(value, _PLAIN):
                 parts.append(value)
-            elif name.endswith("_hooks") and isinstance(value, dict):
+            elif name.endswith(("ward_hooks", "ward_pre_hooks")):
                 if value and any(map(lines.is_the_readers, value.values())):
                     return None
             elif name == "_buffers":
