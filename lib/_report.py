@@ -60,6 +60,7 @@ class TracedOperator(NamedTuple):
     phase: str  # "forward", "backward" or "update"
     calls: int = 1
     collective: Collective | None = None
+    is_causal: bool = False  # then a fused kernel may skip half of its `flops`
 
     @property
     def component(self) -> str:

@@ -37,6 +37,7 @@ STYLE = {
             },
             # The blank page after a notebook's end would leave each slide scrolled out of sight.
             "&.jp-Deck .jp-WindowedPanel-outer::after": {"display": "none"},
+            "&.jp-Deck .jp-InputPlaceholder": {"display": "none"},  # a diagram's folded code
             "&.jp-Deck .jupyter-widgets": {"font-size": _scaled(26)},
             "&.jp-Deck .jp-Cell.jp-deck-mod-onscreen": {"margin-top": _scaled(10)},
             "&.jp-Deck .jp-RenderedImage img": {"width": _scaled(1100), "height": "auto"},

@@ -7,6 +7,9 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_output
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_SHOWS = re.compile(
+    r"^(?!def |@)(?s:.*)\b(print|check\w*|compare_guess|plots\.\w+|diagrams\.\w+)\("
+)
 
 
 def has_tag(cell: NotebookNode, tag: str) -> bool:
@@ -23,6 +26,8 @@ def remove_traces_of_use(notebook: NotebookNode) -> None:
     for cell in notebook.cells:
         for key in ("jp-MarkdownHeadingCollapsed", "jupyter", "collapsed", "scrolled", "execution"):
             cell.metadata.pop(key, None)
+        if has_tag(cell, "hide-input"):
+            cell.metadata.jupyter = {"source_hidden": True}
         outputs = cell.get("outputs", [])
         if any(output.output_type == "error" for output in outputs):
             cell.update(outputs=[], execution_count=None)
@@ -38,8 +43,8 @@ def reset_exercises(notebook: NotebookNode) -> None:
     cells: list[NotebookNode] = []
     blank = None
     for cell in notebook.cells:
-        if signature := cell.metadata.get("exercise"):
-            cells += [cell, blank := _blank_exercise(signature)]
+        if cell.metadata.get("exercise"):
+            cells += [cell, blank := _blank_exercise(cell.metadata)]
             blank.id = f"{cell.id[:50]}-blank"
         elif blank is not None and cell.cell_type == "code":
             blank.update({key: cell[key] for key in ("id", "metadata", "execution_count")})
@@ -50,15 +55,17 @@ def reset_exercises(notebook: NotebookNode) -> None:
     notebook.cells = cells
 
 
-def _blank_exercise(signature: str) -> NotebookNode:
-    name = signature.partition("(")[0]
+def _blank_exercise(about: NotebookNode) -> NotebookNode:
+    name = about.exercise.partition("(")[0]
+    example = f"    # For example, {about.example}\n" if "example" in about else ""
     waiting = f"○ {name} is waiting for you. Replace the ... and run this cell again.\n"
-    source = f"def {signature}:\n    return ...\n\n\ngrade({name})"
+    source = f"def {about.exercise}:\n{example}    return ...\n\n\ngrade({name})"
     return new_code_cell(source, outputs=[new_output("stream", text=waiting)])
 
 
 def make_workbook(notebook: NotebookNode) -> None:
     """Blank the predictions, clear the outputs, and fold whatever gives an answer away."""
+    _wait_for_predictions(notebook.cells)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.update(outputs=[], execution_count=None)
@@ -68,6 +75,24 @@ def make_workbook(notebook: NotebookNode) -> None:
                 cell.metadata.jupyter = {"source_hidden": True}
         elif has_tag(cell, "explanation"):
             cell.source = _fold(cell.source)
+
+
+def _wait_for_predictions(cells: list[NotebookNode]) -> None:
+    """A cell that prints or draws may show the answer to a prediction above it, so it waits."""
+    code = [cell for cell in cells if cell.cell_type == "code"]
+    names: list[str] = []
+    for cell in cells:
+        if cell.source.startswith("## "):
+            names = []
+        elif has_tag(cell, "prediction"):
+            names += re.findall(r"^(?!first_guess)(\w+) =", cell.source, re.MULTILINE)
+        elif cell.get("outputs") and names and not re.search(rf"\b{names[-1]}\b", cell.source):
+            statements, lines = ast.parse(cell.source).body, cell.source.split("\n")
+            first = next((x for x in statements if _SHOWS.search(ast.unparse(x))), statements[-1])
+            lines.insert(first.lineno - 1, f"wait_for({', '.join(names)})")
+            cell.source = "\n".join(lines)
+    if any("wait_for(" in cell.source for cell in code):
+        code[0].source = f"{code[0].source}\n\nfrom lib.show import wait_for"
 
 
 def _blank_prediction(source: str) -> str:

@@ -37,6 +37,10 @@ EXERCISES = {
             ),
             Hint("You counted bits. There are 8 in a byte.", lambda t: t.gave(t.right * 8)),
             Hint(
+                "You counted elements. Multiply by the bytes in each.",
+                lambda t: t.gave(t.right / t.dtype.itemsize),
+            ),
+            Hint(
                 "Only float32 takes 4 bytes. Ask the dtype.",
                 lambda t: t.gave(t.right * 4 / t.dtype.itemsize),
             ),

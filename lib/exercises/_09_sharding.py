@@ -40,14 +40,14 @@ def _measure_stage_1(N: int, R: int) -> int:
     return memory.held // 64**2 * 64**2  # rounds away the step counters
 
 
-def _count_sent(N: int, R: int, pieces: int) -> int:
+def _count_sent(N: int, R: int, micro_batches: int) -> int:
     from torch.distributed.fsdp import fully_shard
 
     with _first_of(R):
         mesh = dist.device_mesh.init_device_mesh("cpu", (R,))
         fully_shard(model := _layers(N), mesh=mesh, reshard_after_forward=True)
         with count_traffic() as traffic:
-            for _ in range(pieces):
+            for _ in range(micro_batches):
                 model(torch.ones(2, 64)).sum().backward()
     return traffic.sent_bytes
 
@@ -76,13 +76,13 @@ EXERCISES = {
         ],
     ),
     "accumulated_traffic": Exercise(
-        cases=[dict(N=2**14, R=4, pieces=3), dict(N=2**15, R=16, pieces=5)],
+        cases=[dict(N=2**14, R=4, micro_batches=3), dict(N=2**15, R=16, micro_batches=5)],
         measure=_count_sent,
         quantity="bytes",
         hints=[
             Hint(
                 "Every micro-batch needs the weights for its forward and its backward pass.",
-                lambda t: t.gave(t.right / t.pieces),
+                lambda t: t.gave(t.right / t.micro_batches),
             ),
             Hint(
                 "That is DDP's traffic for each micro-batch. FSDP2 gathers the weights twice.",

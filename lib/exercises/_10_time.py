@@ -87,7 +87,6 @@ EXERCISES = {
         ],
         measure=_tokens_for_share,
         tolerance=0.002,
-        quantity="FLOPs",
         hints=[
             Hint(
                 "There the two times are equal. Use the share.", lambda t: t.gave(t.right * t.share)

@@ -1,4 +1,4 @@
-"""`grade`, the one checker for every exercise.
+"""`grade`, the one checker for every exercise, and `check`, for the predictions.
 
 No answers are kept here. Each exercise says how to measure the right value on real PyTorch, and how
 to recognise the usual mistakes.
@@ -19,10 +19,12 @@ from lib.exercises import (
     _09_sharding,
     _10_time,
     _11_fit,
+    _12_serving,
 )
 from lib.exercises._checker import verdict
+from lib.exercises._predictions import check
 
-__all__ = ["grade"]
+__all__ = ["check", "grade"]
 
 _EXERCISES = {
     **_01_tensors.EXERCISES,
@@ -36,6 +38,7 @@ _EXERCISES = {
     **_09_sharding.EXERCISES,
     **_10_time.EXERCISES,
     **_11_fit.EXERCISES,
+    **_12_serving.EXERCISES,
 }
 
 

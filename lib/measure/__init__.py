@@ -3,6 +3,7 @@
 from lib._report import Collective, Report, TracedOperator, TracedTensor
 from lib.measure._account import account
 from lib.measure._allocator import reserved_bytes
+from lib.measure._cuda_or_simulated import cuda_or_simulated
 from lib.measure._device import DeviceError, device_name, get_device, half_dtype, synchronize
 from lib.measure._errors import TraceError
 from lib.measure._flops import Flops, count_flops
@@ -26,6 +27,7 @@ __all__ = [
     "copy_bandwidth",
     "count_flops",
     "count_traffic",
+    "cuda_or_simulated",
     "device_name",
     "get_device",
     "half_dtype",

@@ -34,7 +34,7 @@ class Call:
         if isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
         elif isinstance(group, str):
-            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined,arg-type]
         self.group: Any = group
         self.is_root = group.rank() == self.named.get("root_rank", self.named.get("src", 0))
 

@@ -113,7 +113,9 @@ def _storages(value: Any) -> Iterator[tuple[torch.UntypedStorage, Any]]:
             yield from _storages(each)
     elif isinstance(value, torch.UntypedStorage):  # an argument of set_, and never a result
         yield value, None
-    elif isinstance(value, Tensor):
+    elif isinstance(value, Tensor) and not hasattr(
+        value, "__tensor_flatten__"
+    ):  # a wrapper has none
         if value.is_sparse:  # such as the gradient of Embedding(sparse=True)
             yield from _storages([value._indices(), value._values()])
         elif value.is_nested and value.layout == torch.strided:  # it has no one shape

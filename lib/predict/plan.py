@@ -1,11 +1,12 @@
 """From one traced step to a whole run on named cards."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lib import datasheet
 from lib._numbers import plain_numbers
-from lib._report import Report, dtype_name
+from lib._report import Report, TracedOperator, dtype_name
 from lib._units import si
 from lib.datasheet import Card
 from lib.predict._verdict import duration, memory_verdict
@@ -23,6 +24,7 @@ class Plan:
     verdict: str  # "fits", "close", "does not fit", or "cannot tell" if the report has a doubt
     floor_seconds: float  # of one step, with no operator faster than the card's roofline
     floor_by_component: dict[str, dict[str, float]]  # seconds under each limit
+    least_seconds: float  # the same, with causal attention at the half that its kernels compute
     network_seconds: float  # of one step's collectives. The floor is at least this
     _text: str
 
@@ -77,28 +79,31 @@ def plan(
     priced_as = _priced_as(shares, dtype)
     peaks = _peaks(card, shares, priced_as)
     peak = 1 / sum(share / peaks[name] for name, share in shares.items())  # of this mixture
-    floor = _floor(report, card, peaks)
+    floor = _floor(report.operators, card, peaks)
     by_limit = sum(map(Counter, floor.values()), Counter[str]())
     network_seconds = _network_seconds(report, card)
     if network_seconds > by_limit.total():  # sending overlaps the rest, so only its excess counts
         floor[f"({_NETWORK})"] = {_NETWORK: network_seconds - by_limit.total()}
         by_limit = Counter({_NETWORK: network_seconds})
     floor_seconds, flops = by_limit.total(), report.flops * steps
-    days = max(training_days(flops, cards, peak, mfu), floor_seconds * steps / cards / 86_400)
-    highest = report.flops / peak / floor_seconds if floor_seconds else 1
+    unmasked = (x._replace(flops=x.flops // 2) if x.is_causal else x for x in report.operators)
+    least = sum(sum(each.values()) for each in _floor(unmasked, card, peaks).values())
+    least = max(least, network_seconds)
+    days = max(training_days(flops, cards, peak, mfu), least * steps / cards / 86_400)
+    highest = report.flops / peak / least if least else 1
     main = dict.fromkeys(priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE)
     memory = memory_verdict(report, card, copies)
     lines = [
         f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} at "
         f"{min(mfu, highest):.0%} of its {' and '.join(main)} peak{'s' * (len(main) > 1)}",
-        _floor_line(by_limit, highest, mfu),
+        _floor_line(by_limit, least, highest, mfu),
         report.uncounted_text,
         report.doubt or str(memory),
         _assumptions(report, card, copies, network_seconds),
     ]
     verdict = "cannot tell" if report.doubt else memory.word
     return Plan(
-        days, verdict, floor_seconds, floor, network_seconds, "\n".join(filter(None, lines))
+        days, verdict, floor_seconds, floor, least, network_seconds, "\n".join(filter(None, lines))
     )
 
 
@@ -128,11 +133,13 @@ def _peaks(card: Card, shares: dict[str, float], priced_as: dict[str, str]) -> d
     return peaks
 
 
-def _floor(report: Report, card: Card, peaks: dict[str, float]) -> dict[str, dict[str, float]]:
+def _floor(
+    operators: Iterable[TracedOperator], card: Card, peaks: dict[str, float]
+) -> dict[str, dict[str, float]]:
     """Each operator takes the longer of its arithmetic's time and its memory traffic's."""
     bandwidth = datasheet.bandwidth_bytes_per_sec(card)
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: {_ARITHMETIC: 0.0, _TRAFFIC: 0.0})
-    for each in (each for each in report.operators if each.flops or each.bytes_moved):
+    for each in (each for each in operators if each.flops or each.bytes_moved):
         arithmetic = each.flops and each.flops / peaks[dtype_name(each.dtype or "float32")]
         traffic = each.bytes_moved / bandwidth
         limit = _ARITHMETIC if arithmetic > traffic else _TRAFFIC
@@ -165,12 +172,13 @@ def _assumptions(report: Report, card: Card, copies: int, network_seconds: float
     return f"{whole}, and never waits for the others{kernels}"
 
 
-def _floor_line(by_limit: Counter[str], highest: float, mfu: float) -> str:
+def _floor_line(by_limit: Counter[str], least: float, highest: float, mfu: float) -> str:
     if not by_limit:
         return ""
     [(limit, seconds)] = by_limit.most_common(1)
+    masked = f"\nCausal attention skips half of its FLOPs, which leaves {si(least, 's')}."
     return (
         f"A step's floor is {si(by_limit.total(), 's')}, {seconds / by_limit.total():.0%} of it "
-        f"limited by {limit}. So the MFU is at most {highest:.0%}"
+        f"limited by {limit}.{masked if least < 0.995 * by_limit.total() else ''} So the MFU is at most {highest:.0%}"
         + (f", and {mfu:.0%} is out of reach" if mfu > highest else "")
     )

@@ -1,26 +1,27 @@
 """The likely cause of a wrong number, from its ratio to the right one."""
 
-_WORK, _MEMORY = ("FLOP", "second", "hour", "day", "year"), ("byte", "B")
-_CAUSES = [  # the ratio, the units that it can explain, and the cause
-    (2, _WORK, "A factor of 2 is often a multiply-add, which is two FLOPs."),
-    (3, _WORK, "A factor of 3 is often the backward pass, left out or added by mistake."),
-    (2, _MEMORY, "A factor of 2 is often the wrong dtype, or a second tensor of the same size."),
-    (4, _MEMORY, "A factor of 4 is often elements in place of bytes: a float32 has 4 bytes."),
-    (8, _MEMORY, "A factor of 8 is often bits in place of bytes."),
-    (2**30 / 1e9, _MEMORY, "A factor of 1.074 is GiB in place of GB: a GB is 10⁹ bytes."),
+_FLOPS, _BYTES = {"FLOPs"}, {"bytes", "kB", "MB", "GB", "TB"}
+_CAUSES = [  # the wrong value over the right one, the units in which that can happen, and the cause
+    (1 / 2, _FLOPS, "A factor of 2 is often a multiply-add, which is two FLOPs."),
+    (1 / 3, _FLOPS, "A factor of 3 is often the backward pass, left out."),
+    (3, _FLOPS, "A factor of 3 is often the backward pass, added by mistake."),
+    (1 / 2, _BYTES, "A factor of 2 is often the wrong dtype, or a second tensor of the same size."),
+    (2, _BYTES, "A factor of 2 is often the wrong dtype."),
+    (1 / 4, _BYTES, "A factor of 4 is often elements in place of bytes: a float32 has 4 bytes."),
+    (8, _BYTES, "A factor of 8 is often bits in place of bytes."),
+    (1e9 / 2**30, {"GB"}, "A factor of 1.074 is GiB in place of GB: a GB is 10⁹ bytes."),
 ]
 
 
 def likely_cause(wrong: float, right: float, unit: str, tolerance: float = 0.0) -> str:
     """Why a `wrong` number may differ from the `right` one, or "" if their ratio is not familiar.
 
-    The ratio must match to `tolerance`, and suit the `unit`. With no unit, any cause may fit.
+    The ratio must match to `tolerance`, and be possible in that `unit`, such as "FLOPs" or "bytes".
     """
     if not (wrong > 0 and right > 0):
         return ""
-    ratio = max(wrong / right, right / wrong)
     for familiar, units, cause in _CAUSES:
-        slack = min(max(0.005, tolerance), 0.1 * (familiar - 1))  # allow for a rounded answer
-        if abs(ratio / familiar - 1) <= slack and (not unit or any(u in unit for u in units)):
+        slack = min(max(0.005, tolerance), 0.1 * abs(familiar - 1))  # allow for a rounded answer
+        if unit in units and abs(wrong / right / familiar - 1) <= slack:
             return cause
     return ""

@@ -1,5 +1,7 @@
 """One readable line for each claim, and an AssertionError if it is false or has no prediction."""
 
+import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -26,6 +28,7 @@ def check(
     *,
     tolerance: float = 0.0,
     against: str = "measured",
+    mistakes: Iterable[tuple[Any, str]] | None = None,
 ) -> None:
     """Print a ✓ if a prediction agrees with a measurement. Otherwise, raise AssertionError.
 
@@ -36,19 +39,37 @@ def check(
         measured: The right value.
         unit: Such as "bytes" or "FLOPs".
         tolerance: The relative error allowed between two numbers. Zero asks for equality.
-        against: The word for the second value where it was not measured, such as "datasheet".
+        against: The word for the second value where it was not measured, such as "simulated".
+        mistakes: Wrong values, each with its cause. Without them, a familiar ratio is explained.
 
     >>> check("a 4 × 8 tensor", 4 * 8 * 4, torch.zeros(4, 8).nbytes, "bytes")
     ✓ a 4 × 8 tensor: predicted 128 bytes, measured 128 bytes, ratio 1.00
     """
     _require_an_answer(claim, predicted)
     predicted, measured = _plain(predicted), _plain(measured)
+    if isinstance(predicted, str) and isinstance(measured, str):
+        predicted = (
+            measured if predicted.casefold().split() == measured.casefold().split() else predicted
+        )
     if _is_number(predicted) and _is_number(measured):
-        return _check_numbers(claim, predicted, measured, unit, tolerance, against)
+        passed, line = _compare_numbers(predicted, measured, unit, tolerance, against)
+        cause = "" if passed else _cause(predicted, measured, unit, tolerance, mistakes)
+        return _report(passed, f"{claim}: {line}", cause)
     if type(predicted) is not type(measured) and predicted != measured:
         wanted = {str: "a word in quotes", bool: "True or False", tuple: "a tuple, such as (2, 3)"}
         raise _wrong_type(claim, predicted, wanted.get(type(measured), "a number"))
-    _report(predicted == measured, f"{claim}: predicted {predicted}, {against} {measured}")
+    causes = (
+        text for wrong, text in mistakes or () if str(wrong).lower() == str(predicted).lower()
+    )
+    line = f"{claim}: predicted {predicted}, {against} {measured}"
+    _report(predicted == measured, line, next(causes, ""))
+
+
+def wait_for(*predictions: Any) -> None:
+    """Stop a cell that shows the answer, while any of these `predictions` is still a blank."""
+    for each in predictions:
+        for value in each.values() if isinstance(each, dict) else [each]:
+            _require_an_answer("the prediction above", value)
 
 
 def check_same(claim: str, ours: Any, reference: Tensor, *, tolerance: float = 1e-5) -> None:
@@ -108,31 +129,45 @@ def _in_a_dtype_that_holds_both(*pair: Tensor) -> list[Tensor]:
     return [each.detach().cpu().to(dtype) for each in pair]
 
 
-def _check_numbers(
-    claim: str, predicted: float, measured: float, unit: str, tolerance: float, against: str
-) -> None:
+def _compare_numbers(
+    predicted: float, measured: float, unit: str, tolerance: float, against: str
+) -> tuple[bool, str]:
     error = abs(measured / predicted - 1) if predicted else abs(measured) and float("inf")
     passed = error <= tolerance if tolerance else predicted == measured
     first, second = (_text(value, unit, tolerance) for value in (predicted, measured))
     if not passed and first == second:
         first, second = (_text(value, unit, 0) for value in (predicted, measured))
-    line = f"{claim}: predicted {first}, {against} {second}"
+    line = f"predicted {first}, {against} {second}"
     if not passed and not tolerance and error < 0.01:  # a ratio would read 1.00
         line += f", off by {abs(measured - predicted):,.6g}"
-        _report(False, f"{line}. This count is exact: if you rounded, type the arithmetic.")
-    if not passed and error < max(0.01, 2 * tolerance):
+    elif not passed and error < max(0.01, 2 * tolerance):
         line += f", off by {_more_than(100 * error, 100 * tolerance)}%"
     elif predicted and measured:
         ratio = measured / predicted
         line += f", ratio {ratio:.2f}" if 0.1 <= abs(ratio) < 1000 else f", ratio {ratio:.3g}"
-    line += f" (±{tolerance * 100:g}% allowed)" if tolerance else ""
-    cause = "" if passed else likely_cause(predicted, measured, unit, tolerance)
-    _report(passed, f"{line}. {cause}" if cause else line)
+    return passed, line + (f" (±{tolerance * 100:g}% allowed)" if tolerance else "")
 
 
-def _report(passed: bool, line: str) -> None:
+def _cause(
+    predicted: float,
+    measured: float,
+    unit: str,
+    tolerance: float,
+    mistakes: Iterable[tuple[Any, str]] | None,
+) -> str:
+    """That of the nearest mistake, if the prediction is much nearer to it than to the answer."""
+    gaps = [(abs(predicted - wrong), abs(wrong), text) for wrong, text in mistakes or ()]
+    gap, size, cause = min(gaps, default=(math.inf, 0, ""))
+    if gap <= min(max(0.005, tolerance) * size, abs(predicted - measured) / 4):
+        return cause
+    if not tolerance and any(predicted == float(f"{measured:.{n}g}") for n in range(2, 16)):
+        return "This check is exact, so do not round: type the arithmetic."
+    return likely_cause(predicted, measured, unit, tolerance) if mistakes is None else ""
+
+
+def _report(passed: bool, line: str, cause: str = "") -> None:
     if not passed:
-        raise _CheckFailed(f"✗ {line}")
+        raise _CheckFailed(f"✗ {line}. {cause}" if cause else f"✗ {line}")
     print(f"✓ {line}")
 
 

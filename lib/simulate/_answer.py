@@ -31,7 +31,7 @@ class Answer:
         figures = dict(
             parameters=report.parameters,
             flops=report.flops,
-            floor_seconds=self._plan.floor_seconds,
+            floor_seconds=self._plan.least_seconds,
             peak_bytes=report.peak_bytes,
             at_peak=report.at_peak,
             reserved_bytes=report.reserved_bytes,
@@ -66,7 +66,7 @@ class Answer:
         parts = [
             "\n".join(filter(None, [heading, self._doubt or needs, self._out_of_memory])),
             str(report),
-            f"{floor} {si(self._plan.floor_seconds, 's')}: its floor, computed from the datasheet.",
+            f"{floor} {si(self._plan.least_seconds, 's')}: its floor, computed from the datasheet.",
         ]
         if report.sent_bytes:
             parts[-1] += f"\nIts collectives alone take {si(self._plan.network_seconds, 's')}."

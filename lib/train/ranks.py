@@ -1,6 +1,7 @@
 """Run a function from a notebook in several processes on this machine."""
 
 import os
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -23,18 +24,21 @@ from lib.train._loopback import loopback_interface
 _TIMEOUT = timedelta(minutes=1)  # for a collective that another rank never calls
 
 
-def on_ranks(function: Callable[..., Any], *arguments: Any, ranks: int = 2) -> list[Any]:
+def on_ranks(
+    function: Callable[..., Any], *arguments: Any, ranks: int = 2, join: bool = True
+) -> list[Any]:
     """Call `function` with `arguments` in each of `ranks` new processes, and return their results.
 
-    They form a gloo process group that talks over loopback only. An error in one is raised here,
-    and after an error or an interrupt none of them is left running.
+    They form a gloo process group that talks over loopback only. Without `join`, the function
+    calls `init_process_group("gloo")` itself, as under torchrun. An error in one rank is raised
+    here, and after an error or an interrupt none of them is left running.
     """
     if ranks < 1:
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Plain pickle sends a function by name, and a new process has never seen a cell.
-        (folder / "job").write_bytes(cloudpickle.dumps((function, arguments)))
+        (folder / "job").write_bytes(cloudpickle.dumps((function, arguments, join)))
         group = start_processes(_work, (ranks, folder), nprocs=ranks, join=False)
         try:
             while not group.join(grace_period=1):
@@ -66,8 +70,13 @@ def _join_and_call(rank: int, ranks: int, folder: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
     # The ranks find each other through a file, since a TCP store listens on every interface.
     store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
-    dist.init_process_group("gloo", None, _TIMEOUT, world_size=ranks, rank=rank, store=store)
-    function, arguments = cloudpickle.loads((folder / "job").read_bytes())
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    handlers["env"] = lambda *_, **__: iter([(store, rank, ranks)])
+    vars(dist.distributed_c10d)["default_pg_timeout"] = _TIMEOUT
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    function, arguments, join = cloudpickle.loads((folder / "job").read_bytes())
+    if join:
+        dist.init_process_group("gloo")
     (folder / str(rank)).write_bytes(cloudpickle.dumps(function(*arguments)))
     if dist.is_initialized():  # unless the function has tidied up itself
         dist.barrier()

@@ -119,9 +119,11 @@ class Modules:
         self._names[-1] = self._stack[-1] if self._stack else ""
 
     def now(self) -> str:
+        if (node := torch._C._current_autograd_node()) and self.repeats:
+            self.repeats.at_node(node._sequence_nr())
         if self._stack:  # a forward pass, or its recomputation
             return self._stack[-1]
-        if (node := torch._C._current_autograd_node()) is None:
+        if node is None:
             return ""
         if hasattr(node, "variable"):  # it adds to a parameter's gradient
             return self.of_parameter.setdefault(node.variable, "")

@@ -182,7 +182,7 @@ def _join(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) ->
 def _leave(_: object, original: Any, *args: Any, **kwargs: Any) -> None:
     """DTensor's cache holds meshes, whose fake groups must not reach a later, real run."""
     original(*args, **kwargs)
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()  # type: ignore[attr-defined]
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
 
 

@@ -97,7 +97,8 @@ class Recorder:
             self._uncounted.add(name)
         dtype = self._dtype_of(op, args) if flops else None
         counts = calls * (flops or 0), calls * moved
-        self.operators.append(_operator(name, module, *counts, dtype, self.phase, calls))
+        when = self.phase, calls, None, bool(flops) and _is_causal(op, args, kwargs)
+        self.operators.append(_operator(name, module, *counts, dtype, *when))
         if flops and simulation.memory:
             if op._opname in _USES_CUBLAS:
                 simulation.memory.use_cublas(self.in_backward > 0)
@@ -266,6 +267,11 @@ class Recorder:
 
 
 _operator = cache(TracedOperator)  # a loop repeats a few, so keep each once
+
+
+def _is_causal(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    named = zip((each.name for each in op._schema.arguments), args, strict=False)
+    return bool((dict(named) | kwargs).get("is_causal"))
 
 
 def _tell_the_recorder(method: Any, optimizer: Optimizer, *_: object) -> None:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_flatten
 
 from lib._report import TracedOperator
 from lib.measure._card import lines, values
+from lib.measure._card.modules import next_node
 from lib.measure._card.tensors import CARD, Layout, contents_of, is_on_card
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class _Call:
     blocks: list[Any] = field(default_factory=list)  # theirs, and those of the call before
     is_typical: bool = False  # whether it ran the same operators as the one before
     is_steady: bool = False  # whether the next one started from the same memory
+    next_node: int = 0  # the number of autograd's first node after it
     backward_start: int | None = None
 
 
@@ -84,10 +86,7 @@ class Repeats:
         return output
 
     def _note_the_output(self, call: _Call, module: nn.Module, output: Any) -> None:
-        operators, found = self._simulation.recorder.operators, list[Tensor]()
-
-        def backward_begins(*_: object) -> None:
-            call.backward_start = call.backward_start or len(operators)
+        found, call.next_node = list[Tensor](), next_node()
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, x: Any) -> int | None:
@@ -106,12 +105,16 @@ class Repeats:
             if memory := self._simulation.memory:
                 made = map(self._simulation.recorder.record.allocation_of, found)
                 call.blocks = [memory.in_use[each] for each in made if each in memory.in_use]
-            if nodes := [x.grad_fn for x in found if x.grad_fn]:
+            if any(x.grad_fn for x in found):
                 self._awaiting_backward.append((call, module))
-                for node in nodes:
-                    node.register_prehook(backward_begins)
         finally:
             found.clear()  # the class holds it until the next garbage collection
+
+    def at_node(self, number: int) -> None:
+        """An operator of the backward pass is about to be noted, for this node of autograd's."""
+        for call, _ in self._awaiting_backward[-1:]:
+            if call.backward_start is None and number < call.next_node:
+                call.backward_start = len(self._simulation.recorder.operators)
 
     def backward_has_ended(self) -> None:
         """A pass that makes new gradients must be run. So must one that two calls shared."""

@@ -63,7 +63,7 @@ def train(wrap, device, rows=1024, accumulate=2):
         with count_traffic() as traffic:
             for left in reversed(range(accumulate)):
                 with model.no_sync() if left and wrap is ddp else nullcontext():
-                    model(torch.ones(rows, WIDTH, device=device)).sum().backward()
+                    model(torch.ones(rows, WIDTH, device=device)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
     return traffic.sent_bytes
@@ -159,7 +159,7 @@ def test_the_ledger_and_the_bytes_of_each_collective():
     copied, sharded = (simulate(wrap, cards=64, rows=8, accumulate=1) for wrap in (ddp, mixed))
     assert copied.at_peak["gradient buckets"] == copied.at_peak["parameters"] == 4 * N
     assert copied.sent_by_collective == {"all-reduce": 2 * 4 * N * 63 // 64}
-    assert sharded.at_peak["parameters"] == 4 * N // 64
+    assert max(sharded.timeline["optimizer state"]) == 8 * N // 64
     assert max(sharded.timeline["gathered weights"]) >= 2 * 2 * N // BLOCKS
     assert sharded.sent_by_collective == {
         "all-gather": 2 * 2 * N * 63 // 64,

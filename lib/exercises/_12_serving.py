@@ -1,0 +1,81 @@
+"""The exercises of notebook 12."""
+
+import torch
+
+from lib.exercises._checker import Exercise, Hint
+from lib.measure import track_memory
+from lib.models.kv_cache import KVCache
+from lib.models.transformer import Transformer
+from lib.shape import Shape
+
+_GROUPED = Shape(layers=3, width=48, heads=6, kv_heads=2, mlp=16, vocab=16)
+
+
+@torch.no_grad()
+def _count_positions(prompt: int, new: int) -> int:
+    model, text, positions = Transformer(_GROUPED), torch.zeros(1, prompt, dtype=torch.int64), 0
+    for _ in range(new):
+        logits = model(text)
+        text, positions = (
+            torch.cat([text, logits[:, -1:].argmax(-1)], 1),
+            positions + len(logits[0]),
+        )
+    return positions
+
+
+@torch.no_grad()
+def _fill_with_caches(shape: Shape, T: int, free_bytes: int) -> int:
+    model, kept = Transformer(shape).bfloat16(), list[list[KVCache]]()
+    with track_memory() as memory:
+        while memory.held <= free_bytes:
+            kept.append([KVCache(T) for _ in model.blocks])
+            model(torch.zeros(1, 1, dtype=torch.int64), kept[-1])
+    return len(kept) - 1
+
+
+EXERCISES = {
+    "positions_without_a_cache": Exercise(
+        cases=[dict(prompt=5, new=4), dict(prompt=20, new=9)],
+        measure=_count_positions,
+        hints=[
+            Hint(
+                "That is with a cache.",
+                lambda t: t.gave(t.prompt + t.new - 1) or t.gave(t.prompt + t.new),
+            ),
+            Hint("The first pass reads only the prompt.", lambda t: t.gave(t.right + t.new)),
+            Hint("The text grows by a token with each pass.", lambda t: t.gave(t.prompt * t.new)),
+        ],
+    ),
+    "conversations": Exercise(
+        cases=[
+            dict(shape=_GROUPED, T=100, free_bytes=250_000),
+            dict(shape=_GROUPED, T=70, free_bytes=99_000),
+        ],
+        measure=_fill_with_caches,
+        hints=[
+            Hint(
+                "A part of a conversation does not fit. Round down.",
+                lambda t: not t.yours.ndim and bool(t.right < t.yours <= t.right + 1),
+            ),
+            Hint(
+                "Each block keeps a key and a value, at 2 bytes a number.",
+                lambda t: t.gave(2 * t.right) or t.gave(2 * t.right + 1),
+            ),
+            Hint("The cache has only the KV heads.", lambda t: t.gave(t.right // 3)),
+        ],
+    ),
+    "next_tokens": Exercise(
+        cases=[dict(batch=3, T=50), dict(batch=8, T=21)],
+        inputs=lambda batch, T: (torch.randn(batch, T, 16), torch.randn(16, 300)),
+        measure=lambda x, head: (x @ head)[:, -1].argmax(-1),
+        budget=lambda t: 2 * t.batch * 16 * 300,
+        unit="FLOPs",
+        hints=[
+            Hint(
+                "Only the last position of each prompt says what comes next.",
+                lambda t: t.gave((t.inputs[0] @ t.inputs[1]).argmax(-1)),
+            )
+        ],
+        over_budget=[Hint("Take the last position before the matmul, and not after it.")],
+    ),
+}
