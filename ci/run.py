@@ -14,11 +14,21 @@ from ci.venvs import ROOT, Venv  # noqa: E402
 
 _LINT = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy", "-n", "2"]]
 _WORKERS = ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]  # a notebook is not split
-_LAB, _FIRST_PAGE = ["jupyterlab", "--ServerApp.root_dir=."], "notebooks/00_napkin_math.ipynb"
+_FIRST_PAGE = "notebooks/00_napkin_math.ipynb"
+
+
+def _lab(folder: str, page: str) -> list[str]:
+    """JupyterLab sees only `folder`, and keeps its settings apart from the user's own."""
+    own = ROOT / ".jupyter" / (folder.strip(".") or "lab")
+    settings = f"--LabApp.user_settings_dir={own}/settings", f"--LabApp.workspaces_dir={own}/layout"
+    start = f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{page}"
+    return ["jupyterlab", *settings, *start]
+
+
 _STEPS = {  # further arguments go to the last step
-    "workbook": [["lib", "workbook", "--workbook"], [*_LAB, f"workbook/{_FIRST_PAGE}"]],
-    "class": [["lib", "class", "--class"], [*_LAB, "class/lecture.ipynb"]],
-    "lab": [[*_LAB, _FIRST_PAGE]],
+    "workbook": [["lib", "workbook", "--workbook"], _lab("workbook", _FIRST_PAGE)],
+    "class": [["lib", "class", "--class"], _lab("class", "lecture.ipynb")],
+    "lab": [_lab(".", _FIRST_PAGE)],
     "quick": [*_LINT, ["pytest", "-m", "not slow", *_WORKERS]],
     "test": [*_LINT, ["pytest", "--nbval", "--again", *_WORKERS]],
     "refresh": [["ci.notebooks.refresh"]],
@@ -45,7 +55,13 @@ def _newest(arguments: list[str]) -> None:
     environment.run(*_STEPS["test"][-1], *arguments)
 
 
-_OUTSIDE_VENV = {"newest": _newest, "site": _site, "gpu": gpu_host.gpu, "wheels": gpu_host.wheels}
+_OUTSIDE_VENV = {
+    "newest": _newest,
+    "site": _site,
+    "links": lambda more: _site(["--check-links", *more]),
+    "gpu": gpu_host.gpu,
+    "wheels": gpu_host.wheels,
+}
 
 
 def _main() -> None:

@@ -7,10 +7,12 @@ import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from sphinx.cmd.build import build_main
 
+from ci.site.glossary import mark_terms, write_glossary
 from ci.venvs import ROOT
 
 _DOCS = ["simulated-card", "teaching", "lib", "training", "measurements", "contributing"]
@@ -25,14 +27,14 @@ def _gather(source: Path) -> None:
     shutil.copy(ROOT / "data/README.md", source / "data")
     shutil.copy(ROOT / "CHANGELOG.md", source)
     shutil.copy(ROOT / "LICENSE", source / "LICENSE.txt")
-    notebooks = sorted(ROOT.glob("notebooks/*.ipynb"))
+    notebooks, pages = sorted(ROOT.glob("notebooks/*.ipynb")), dict[str, Any]()
     for path in notebooks:
         shutil.copy(path, source / "downloads")
-        nbformat.write(_page(path), source / "notebooks" / path.name)
+        nbformat.write(pages.setdefault(path.stem, _page(path)), source / "notebooks" / path.name)
+    write_glossary(pages, source)
     readme = (ROOT / "README.md").read_text("utf-8").replace("](LICENSE)", "](LICENSE.txt)")
-    lecture = _contents("The lecture", [f"notebooks/{path.stem}" for path in notebooks])
-    pages = [*(f"docs/{name}" for name in _DOCS), "CHANGELOG", "The text <data/README>"]
-    docs = _contents("Docs", pages)
+    lecture = _contents("The lecture", [*(f"notebooks/{name}" for name in pages), "glossary"])
+    docs = _contents("Docs", [*(f"docs/{x}" for x in _DOCS), "CHANGELOG", "The text <data/README>"])
     (source / "index.md").write_text(readme + lecture + docs, "utf-8")
 
 
@@ -44,6 +46,7 @@ def _page(path: Path) -> nbformat.NotebookNode:
     for cell, following in pairwise(notebook.cells):
         if following.source.startswith("*Figure: "):
             cell.metadata.mystnb = {"image": {"alt": re.sub(r"^\*|\*$|`", "", following.source)}}
+    mark_terms(notebook)
     return notebook
 
 
@@ -54,13 +57,17 @@ def _contents(caption: str, pages: list[str]) -> str:
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python ci/run.py site", description=__doc__)
     parser.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=ROOT / "site")
-    folder = parser.parse_args().folder
-    if folder.is_file() or (any(folder.glob("*")) and not (folder / _MARKER).exists()):
+    parser.add_argument("--check-links", action="store_true", help="only try the outside links")
+    folder, check_links = vars(parser.parse_args()).values()
+    is_anothers = folder.is_file() or (any(folder.glob("*")) and not (folder / _MARKER).exists())
+    if is_anothers and not check_links:
         sys.exit(f"{folder} holds something other than the site. Move it, or name another folder.")
     with tempfile.TemporaryDirectory() as scratch:
         source, built, cache = (Path(scratch, name) for name in ("source", "built", "cache"))
         _gather(source)
         options = ["--quiet", "--fail-on-warning", "-c", Path(__file__).parent, "-d", cache]
+        if check_links:
+            sys.exit(build_main([str(x) for x in ["-b", "linkcheck", *options[2:], source, built]]))
         if build_main([str(each) for each in [*options, source, built]]):
             sys.exit("The site was not built: a warning counts as a failure.")
         shutil.rmtree(folder, ignore_errors=True)

@@ -21,6 +21,8 @@ html_theme_options = {
 }
 html_static_path = ["static"]
 html_css_files = ["lecture.css"]
+html_js_files = ["glossary.js", "lecture.js"]
+linkcheck_anchors, linkcheck_timeout = False, 20
 html_copy_source = False
 html_math_renderer = "mathml"  # browsers draw it by themselves, with no script and no font to fetch
 
@@ -34,4 +36,5 @@ def setup(app: Any) -> None:
         writer.body.append(f'<div class="formula">{convert(node.astext(), display="block")}</div>')
         raise SkipNode
 
+    app.config.html_static_path.append(str(app.srcdir / "for_search"))
     app.add_html_math_renderer("mathml", (inline, None), (block, None))

@@ -8,11 +8,15 @@ A heading's metadata may have a "bridge": what to say in place of the sections b
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_notebook
 
-from lib.editions._students import has_tag
+from lib.editions._exercises import has_tag
+from lib.editions._students import remove_traces_of_use
+
+CLASS = Path("lecture.ipynb")
 
 
 def assemble(pages: Sequence[NotebookNode]) -> NotebookNode:
@@ -28,6 +32,18 @@ def assemble(pages: Sequence[NotebookNode]) -> NotebookNode:
         for each in [cell, *(output for output in cell.outputs if "execution_count" in output)]:
             each.execution_count = count
     return new_notebook(cells=cells, metadata=pages[0].metadata)
+
+
+def start_clean(theirs: NotebookNode, ours: NotebookNode) -> None:
+    """Undo what a class did to a teacher's edited copy: its guesses, errors and lost outputs."""
+    originals = {cell.id: cell for cell in ours.cells}
+    for cell in theirs.cells:
+        original = originals.get(cell.get("id"))
+        if not (original and cell.cell_type == original.cell_type == "code"):
+            continue
+        if has_tag(original, "prediction") or cell.source == original.source:
+            cell.update({key: original[key] for key in ("source", "outputs", "execution_count")})
+    remove_traces_of_use(theirs)
 
 
 def _for_class(cells: list[NotebookNode]) -> Iterator[NotebookNode]:

@@ -1,4 +1,4 @@
-"""Write the lecture's notebooks and their data to a folder. No existing file is ever replaced."""
+"""Write the lecture's notebooks and their data to a folder, or update one. Your work is kept."""
 
 import argparse
 import sys
@@ -8,28 +8,35 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
+from lib.editions import _exercises as exercises
+from lib.editions import _nbgrader as nbgrader
 from lib.editions import _students as students
-from lib.editions._class import assemble
-
-_CLASS = Path("lecture.ipynb")
+from lib.editions._class import CLASS, assemble
+from lib.editions._folder import Folder
 
 
 def main() -> None:
     """Run `python -m lib`."""
     options = _parse()
-    folder, files, revealing = options.folder.expanduser(), dict(_files(options)), []
-    for name, content in files.items():
-        target = folder / name
-        try:
-            print(f"{_write_new(target, content):>10}  {name}")
-            if options.without_solutions and b"<summary>Solution" in target.read_bytes():
+    path, files, done, revealing = options.folder.expanduser(), dict(_files(options)), [], []
+    if path.resolve() == _course().resolve():
+        sys.exit("That folder has the notebooks that editions are made from. Name another.")
+    try:
+        folder = Folder(path)
+        for name, content in files.items():
+            done.append(folder.deliver(name, content))
+            print(f"{name}: {done[-1]}")
+            if _has_answers(path / name, options):
                 revealing.append(name.name)
-        except OSError as error:
-            sys.exit(f"Cannot write {target}: {error.strerror}")
+    except OSError as error:
+        sys.exit(f"Cannot write {error.filename or path}: {error.strerror}")
     if revealing:
-        sys.exit(f"Already there, with solutions: {', '.join(revealing)}. Use an empty folder.")
-    first = folder / (_CLASS if options.with_class else "notebooks")
-    print(f'Start with: jupyter lab "{first}"')
+        sys.exit(f"Kept for your edits, but with answers: {', '.join(revealing)}. Move them away.")
+    if "updated" in done:
+        print("If JupyterLab says that a page has changed on disk, Overwrite keeps what you typed.")
+    if options.nbgrader:
+        return print(f'In "{path}", start with: nbgrader generate_assignment 01_tensors_and_dtypes')
+    print(f'Start with: jupyter lab "{path / (CLASS if options.with_class else "notebooks")}"')
 
 
 def _parse() -> argparse.Namespace:
@@ -37,34 +44,52 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("folder", metavar="DIR", type=Path, help="created if it does not exist")
     add("--workbook", action="store_true", help="blank the predictions, and fold the explanations")
-    add("--class", action="store_true", dest="with_class", help=f"add {_CLASS}, to present")
+    add("--class", action="store_true", dest="with_class", help=f"add {CLASS}, to present")
     add("--without-solutions", action="store_true", help="leave out the exercises' solutions")
-    return parser.parse_args()
+    add("--nbgrader", action="store_true", help="write a course folder for marking with nbgrader")
+    options = parser.parse_args()
+    if options.nbgrader and (options.with_class or options.without_solutions):
+        parser.error("--nbgrader goes alone: nbgrader itself takes the solutions out")
+    return options
+
+
+def _course() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "_course" if (package / "_course").is_dir() else package.parent  # a wheel's
 
 
 def _files(options: argparse.Namespace) -> Iterator[tuple[Path, bytes]]:
     """The path within the folder, and the contents, of each file to write."""
-    package = Path(__file__).parents[1]
-    course = package / "_course" if (package / "_course").is_dir() else package.parent  # a wheel's
-    pages = sorted(course.glob("notebooks/*.ipynb"))
-    for_students = options.workbook or options.without_solutions
-    for source in [*pages, *sorted(course.glob("data/*.*"))]:
-        edited = for_students and source in pages
+    course = _course()
+    pages, data = sorted(course.glob("notebooks/*.ipynb")), sorted(course.glob("data/*.*"))
+    if options.nbgrader:
+        yield Path("nbgrader_config.py"), nbgrader.CONFIG
+        for source in pages:
+            folder, content = Path("source", source.stem), _bytes(_edition(source, options))
+            yield folder / source.name, content
+            for file in data if b'\\"data/' in content else []:
+                yield folder / "data" / file.name, file.read_bytes()
+        return
+    for source in [*pages, *data]:
+        edited = (options.workbook or options.without_solutions) and source in pages
         content = _bytes(_edition(source, options)) if edited else source.read_bytes()
         yield source.relative_to(course), content
     if options.with_class:
-        yield _CLASS, _bytes(assemble([_edition(source, options) for source in pages]))
+        yield CLASS, _bytes(assemble([_edition(source, options) for source in pages]))
 
 
 def _edition(source: Path, options: argparse.Namespace) -> NotebookNode:
     try:
         notebook = nbformat.reads(source.read_text("utf-8-sig"), 4)
-        students.reset_exercises(notebook)
+        exercises.require_marked(notebook)
+        exercises.reset_exercises(notebook)
         students.remove_traces_of_use(notebook)
         if options.without_solutions:
             students.remove_solutions(notebook)
-        if options.workbook:
+        if options.workbook or options.nbgrader:
             students.make_workbook(notebook)
+        if options.nbgrader:
+            nbgrader.make_assignment(notebook)
     except (ValueError, SyntaxError) as error:
         sys.exit(f"Cannot use {source}, so nothing was written: {error}")
     return notebook
@@ -74,16 +99,9 @@ def _bytes(notebook: NotebookNode) -> bytes:
     return f"{nbformat.writes(notebook)}\n".encode()
 
 
-def _write_new(target: Path, content: bytes) -> str:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        file = target.open("xb")
-    except FileExistsError:
-        return "unchanged" if target.read_bytes() == content else "kept yours"
-    try:
-        with file:
-            file.write(content)
-    except BaseException:
-        target.unlink()  # or the next run would keep half a file as the reader's work
-        raise
-    return "wrote"
+def _has_answers(path: Path, options: argparse.Namespace) -> bool:
+    """Whether a page that we kept is from an edition that shows more than this one should."""
+    content = path.read_bytes() if path.suffix == ".ipynb" else b""
+    is_worked = b'"explanation"' in content and b"open it afterwards" not in content
+    has_solutions = b"<summary>Solution" in content
+    return (options.workbook and is_worked) or (options.without_solutions and has_solutions)

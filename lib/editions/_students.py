@@ -4,16 +4,13 @@ import ast
 import re
 
 from nbformat import NotebookNode
-from nbformat.v4 import new_code_cell, new_output
+
+from lib.editions._exercises import has_tag
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _SHOWS = re.compile(
     r"^(?!def |@)(?s:.*)\b(print|check\w*|compare_guess|plots\.\w+|diagrams\.\w+)\("
 )
-
-
-def has_tag(cell: NotebookNode, tag: str) -> bool:
-    return tag in cell.metadata.get("tags", [])
 
 
 def remove_solutions(notebook: NotebookNode) -> None:
@@ -33,34 +30,6 @@ def remove_traces_of_use(notebook: NotebookNode) -> None:
             cell.update(outputs=[], execution_count=None)
         for output in outputs:
             output.get("data", {}).pop(_WIDGET, None)
-
-
-def reset_exercises(notebook: NotebookNode) -> None:
-    """Put one blank in place of all the code under each exercise's heading.
-
-    The heading's cell has the function's signature in its metadata, under "exercise".
-    """
-    cells: list[NotebookNode] = []
-    blank = None
-    for cell in notebook.cells:
-        if cell.metadata.get("exercise"):
-            cells += [cell, blank := _blank_exercise(cell.metadata)]
-            blank.id = f"{cell.id[:50]}-blank"
-        elif blank is not None and cell.cell_type == "code":
-            blank.update({key: cell[key] for key in ("id", "metadata", "execution_count")})
-        else:
-            cells.append(cell)
-            if cell.source.lstrip().startswith("#") and cell.cell_type == "markdown":
-                blank = None
-    notebook.cells = cells
-
-
-def _blank_exercise(about: NotebookNode) -> NotebookNode:
-    name = about.exercise.partition("(")[0]
-    example = f"    # For example, {about.example}\n" if "example" in about else ""
-    waiting = f"○ {name} is waiting for you. Replace the ... and run this cell again.\n"
-    source = f"def {about.exercise}:\n{example}    return ...\n\n\ngrade({name})"
-    return new_code_cell(source, outputs=[new_output("stream", text=waiting)])
 
 
 def make_workbook(notebook: NotebookNode) -> None:

@@ -4,7 +4,10 @@ No answers are kept here. Each exercise says how to measure the right value on r
 to recognise the usual mistakes.
 """
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, redirect_stderr
+from copy import deepcopy
 from typing import Any
 
 from lib.exercises import (
@@ -21,8 +24,9 @@ from lib.exercises import (
     _11_fit,
     _12_serving,
 )
-from lib.exercises._checker import verdict
+from lib.exercises._checker import Exercise, verdict
 from lib.exercises._predictions import check
+from lib.show._check import CheckFailed
 
 __all__ = ["check", "grade"]
 
@@ -42,14 +46,38 @@ _EXERCISES = {
 }
 
 
-def grade(answer: Callable[..., Any]) -> None:
+def grade(
+    answer: Callable[..., Any], cases: Sequence[Mapping[str, Any]] = (), must_pass: bool = False
+) -> None:
     """Try the function `answer` on the exercise of its name, and print ✓, ✗ or, for a blank, ○.
 
-    A wrong answer raises nothing, so the rest of the notebook still runs.
+    A teacher's own exercise has `cases`: each is the arguments by name, and their "answer". A wrong
+    answer raises nothing, so the rest of the notebook still runs. With `must_pass`, as for marking,
+    it raises AssertionError.
     """
     name = getattr(answer, "__name__", None)
     if not callable(answer) or name is None:
         raise TypeError("Hand over the function itself, without calling it, as in grade(tensor_gb)")
-    if name not in _EXERCISES:
+    if not cases and name not in _EXERCISES:
         raise LookupError(f"No exercise is called {name}. Keep the name that the cell gave it")
-    print(verdict(name, answer, _EXERCISES[name]))
+    exercise = _from_cases(cases) if cases else _EXERCISES[name]
+    # nbgrader would take a mere warning for a failure.
+    with redirect_stderr(io.StringIO()) if must_pass else nullcontext():
+        text = verdict(name, answer, exercise)
+    if must_pass and not text.startswith("✓"):
+        raise CheckFailed(text)
+    print(text)
+
+
+def _from_cases(cases: Sequence[Mapping[str, Any]]) -> Exercise:
+    given = [{name: value for name, value in case.items() if name != "answer"} for case in cases]
+    answers = {repr(each): case["answer"] for each, case in zip(given, cases, strict=True)}
+    return Exercise(
+        cases=given,
+        inputs=lambda **case: (deepcopy(case),),
+        run=lambda answer, case: answer(**case),
+        measure=lambda case: answers[repr(case)],
+        hints=[],
+        tolerance=1e-6,
+        source="the answer is",
+    )

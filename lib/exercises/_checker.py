@@ -42,6 +42,7 @@ class Exercise:
     budget: Callable[[Trial], int] | None = None
     unit: Literal["bytes", "FLOPs"] = "bytes"  # of the budget
     over_budget: Sequence[Hint] = ()  # for right values that cost too much
+    source: str = "we measure"  # how the right value is introduced
 
 
 class _Blank(Exception):
@@ -63,7 +64,7 @@ def verdict(name: str, answer: Callable[..., Any], exercise: Exercise) -> str:
 
     if wrong := [trial for trial in trials if not trial.gave(trial.right)]:
         hint = _first_that_fits(exercise.hints, wrong) or _cause_of_ratio(wrong, exercise.quantity)
-        return _wrong(name, wrong[0], _difference(wrong[0]), hint)
+        return _wrong(name, wrong[0], _difference(wrong[0], exercise.source), hint)
     if exercise.budget is None:
         return f"✓ {name} agrees with the measurement in all {len(trials)} cases."
     over = [trial for trial in trials if trial.spent > exercise.budget(trial)]
@@ -80,8 +81,8 @@ def _try(answer: Callable[..., Any], exercise: Exercise, case: Mapping[str, Any]
         torch.default_generator.manual_seed(0)
         return exercise.inputs(**case)
 
-    def filled_in(*inputs: Any) -> Any:
-        value = answer(*inputs)
+    def filled_in(*inputs: Any, **named: Any) -> Any:
+        value = answer(*inputs, **named)
         if value is ...:
             raise _Blank
         if value is None:
@@ -132,10 +133,10 @@ def _tensor(value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
 
 
-def _difference(trial: Trial) -> str:
+def _difference(trial: Trial, source: str) -> str:
     yours, right = trial.yours, _tensor(trial.right)
     if not isinstance(trial.right, Tensor) and yours.ndim <= 1 and yours.numel() <= 8:
-        return f"yours is {_numbers(yours)} and we measure {_numbers(right)}"
+        return f"yours is {_numbers(yours)} and {source} {_numbers(right)}"
     if yours.shape != right.shape:
         return f"yours has shape {tuple(yours.shape)} and should have {tuple(right.shape)}"
     close = (yours - right).abs() <= trial.tolerance * right.abs().max()

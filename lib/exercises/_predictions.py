@@ -18,7 +18,8 @@ def check(claim: str, predicted: Any, measured: Any, unit: str = "", **options: 
     """
     page = sys._getframe(1).f_globals
     known = list(_mistakes(claim, measured, page)) if claim in _table() else None
-    show.check(claim, predicted, measured, unit, **{"mistakes": known} | options)
+    options.setdefault("mistakes", known)
+    show.check(claim, predicted, measured, unit, **options)
 
 
 @cache

@@ -177,8 +177,9 @@ def _floor_line(by_limit: Counter[str], least: float, highest: float, mfu: float
         return ""
     [(limit, seconds)] = by_limit.most_common(1)
     masked = f"\nCausal attention skips half of its FLOPs, which leaves {si(least, 's')}."
+    masked *= least < 0.995 * by_limit.total()
     return (
         f"A step's floor is {si(by_limit.total(), 's')}, {seconds / by_limit.total():.0%} of it "
-        f"limited by {limit}.{masked if least < 0.995 * by_limit.total() else ''} So the MFU is at most {highest:.0%}"
+        f"limited by {limit}.{masked} So the MFU is at most {highest:.0%}"
         + (f", and {mfu:.0%} is out of reach" if mfu > highest else "")
     )

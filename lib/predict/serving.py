@@ -99,8 +99,9 @@ def estimate_serving(
     tensors, total = sum(ledger.values()), datasheet.total_memory_bytes(card)
     room = (total - datasheet.CONTEXT_BYTES) / _MARGIN - weights - in_prefill
     assumptions = (
-        f"Assumes {parameters_text(shape)}, {weight_bits}-bit blocks, a full 16-bit KV cache that "
-        "is allocated once, one prompt at a time, and no stored attention scores"
+        f"Assumes {parameters_text(shape)}, {weight_bits}-bit weights but for the tables, "
+        "a full 16-bit KV cache that is allocated once, one prompt at a time, "
+        "and no stored attention scores"
     )
     return Serving(
         batch / seconds[limit],

@@ -14,7 +14,7 @@ from lib._units import si
 from lib.show._causes import likely_cause
 
 
-class _CheckFailed(AssertionError):
+class CheckFailed(AssertionError):
     def _render_traceback_(self) -> list[str]:
         """Jupyter shows this in place of a traceback."""
         return [str(self)]
@@ -167,22 +167,22 @@ def _cause(
 
 def _report(passed: bool, line: str, cause: str = "") -> None:
     if not passed:
-        raise _CheckFailed(f"✗ {line}. {cause}" if cause else f"✗ {line}")
+        raise CheckFailed(f"✗ {line}. {cause}" if cause else f"✗ {line}")
     print(f"✓ {line}")
 
 
 def _require_an_answer(claim: str, value: Any) -> None:
     if value is ...:
-        raise _CheckFailed(f"○ your turn: {claim}. Replace its ..., run that cell, then this one.")
+        raise CheckFailed(f"○ your turn: {claim}. Replace its ..., run that cell, then this one.")
     for each in value if isinstance(value, list | tuple) else ():
         _require_an_answer(claim, each)
 
 
-def _wrong_type(claim: str, value: Any, wanted: str) -> _CheckFailed:
+def _wrong_type(claim: str, value: Any, wanted: str) -> CheckFailed:
     commas = isinstance(value, tuple) and "number" in wanted  # as from 4,096
     advice = " Write thousands as 4_096, and decimals as 0.5." if commas else ""
     given = " ".join(repr(value).split())
-    return _CheckFailed(f"✗ {claim}: the prediction should be {wanted}, not {given:.60}.{advice}")
+    return CheckFailed(f"✗ {claim}: the prediction should be {wanted}, not {given:.60}.{advice}")
 
 
 def _plain(value: Any) -> Any:

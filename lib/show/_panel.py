@@ -1,9 +1,13 @@
 """Controls above a result that follows them."""
 
-from collections.abc import Callable, Container, Mapping
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import ipywidgets as widgets
+import traitlets
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
@@ -41,3 +45,36 @@ class Panel(widgets.VBox):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}  # not cut short
+
+
+class Number(widgets.HBox):  # type: ignore[misc]
+    """A slider over some `stops`, and a box for any number. What is unreadable stays text."""
+
+    value = traitlets.Any()
+
+    def __init__(self, label: str, value: float, stops: Iterable[float], form: str) -> None:
+        self.stops = sorted({*stops, value})
+        self.slider = widgets.IntSlider(self.stops.index(value), 0, len(self.stops) - 1)
+        self.slider.description, self.slider.readout, self.slider.layout.flex = label, False, "1"
+        self.box = widgets.Text(format(value, form), layout=dict(width="7em"))
+        self.style, self._form, self._is_typing = self.slider.style, form, False
+        super().__init__([self.slider, self.box], value=value)
+        self.slider.observe(self._slide, "value")
+        self.box.observe(self._type, "value")
+
+    def _slide(self, _: object) -> None:
+        if not self._is_typing:
+            self.box.value = format(self.stops[self.slider.value], self._form)
+
+    def _type(self, _: object) -> None:
+        text = self.box.value.strip()
+        try:  # a comma may only separate thousands
+            number = float(re.sub(r"(?<=\d),(?=\d{3}(,|$))", "", text))
+        except ValueError:
+            number = math.nan
+        if not abs(number) < 1e30:
+            self.value = text
+            return
+        self.value, self._is_typing = int(number) if number.is_integer() else number, True
+        self.slider.value = min(bisect_left(self.stops, number), len(self.stops) - 1)
+        self._is_typing = False

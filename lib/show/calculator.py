@@ -14,10 +14,11 @@ from lib._units import si
 from lib.predict.estimate import OPTIMIZERS, RECIPES, estimate
 from lib.predict.serving import WEIGHT_BITS, estimate_serving
 from lib.shape import PRESETS, Shape
-from lib.show._panel import Panel
+from lib.show._panel import Number, Panel
 from lib.show.plots import COLORS
 
 _MARKS = {"fits": "✓", "close": "△", "does not fit": "✗"}
+_NUMBERS = {"tokens", "cards", "batch", "context", "mfu"}
 _STAGES = {
     "none (DDP)": 0,
     "ZeRO 1: optimizer state": 1,
@@ -45,8 +46,7 @@ def calculator(model: str | Shape = "llama-3-70b", job: str = "training", **sett
         return widgets.Dropdown(description=label, options=options, value=start[name])
 
     def slider(name: str, label: str, values: Iterable[float], form: str = ",") -> Any:
-        options = [(format(value, form), value) for value in sorted({*values, start[name]})]
-        return widgets.SelectionSlider(description=label, options=options, value=start[name])
+        return Number(label, start[name], values, form)
 
     own = {} if isinstance(start["model"], str) else {"your own": start["model"]}
     cards = {name: name for name in datasheet.names()}
@@ -56,7 +56,7 @@ def calculator(model: str | Shape = "llama-3-70b", job: str = "training", **sett
     controls = {
         "job": menu("job", "job", list(_JOBS)),
         "model": menu("model", "model", {name: name for name in PRESETS} | own),
-        "tokens": slider("tokens", "tokens", tokens, ".3g"),
+        "tokens": slider("tokens", "tokens", tokens, "g"),
         "card": menu("card", "card", cards),
         "cards": slider("cards", "cards", [2**power for power in range(15)]),
         "recipe": menu("recipe", "precision", list(RECIPES)),
@@ -87,9 +87,16 @@ def _card_text(name: str | datasheet.Card) -> str:
 
 def _html(**settings: Any) -> str:
     names = _applies(settings) - {"job"}
+    for name in sorted(names & _NUMBERS):
+        if isinstance(settings[name], str):
+            return escape(
+                f"Cannot read {settings[name]!r} as {name}. Try a number such as 64 or 1e9."
+            )
+        if name != "mfu" and settings[name] % 1:
+            return f"{name} must be a whole number"
     try:
         result = _JOBS[settings["job"]](**{name: settings[name] for name in names})
-    except LookupError as error:  # a card of the reader's own may lack a dtype
+    except (LookupError, ValueError) as error:  # such as for a card that lacks a dtype
         return escape(str(error))
     card_bytes = datasheet.total_memory_bytes(settings["card"])
     widest = 1.02 * max(sum(result.ledger.values()), card_bytes)

@@ -1,8 +1,11 @@
 """What each floating-point dtype makes of a number: `table` to read, `explorer` to play with."""
 
+import ast
 import math
+import operator
 import re
-from decimal import Decimal, localcontext
+from collections.abc import Callable
+from decimal import MAX_EMAX, Decimal, localcontext
 from html import escape
 
 import ipywidgets as widgets
@@ -17,6 +20,15 @@ _EXPONENT_BITS = {
     torch.bfloat16: 8,
     torch.float8_e5m2: 5,
     torch.float8_e4m3fn: 4,
+}
+_OPERATORS: dict[type, Callable[..., Decimal]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.UAdd: Decimal,
+    ast.USub: Decimal.copy_negate,
 }
 _UNSIGNED = {8: torch.uint64, 4: torch.uint32, 2: torch.uint16, 1: torch.uint8}
 
@@ -44,19 +56,27 @@ def _parse(text: str) -> Decimal:
     """Exactly what was typed, so that float64 has an error too."""
     if "," in text:
         raise ValueError(f"In {text!r}, the comma could mean two things. Write 70000, or 0.5.")
-    left, *rest = re.split(r"([/^])", text.replace("−", "-").replace("**", "^"), maxsplit=1)
+    source = text.strip().replace("−", "-").replace("^", "**")
     try:
-        exact = Decimal(left)
-        if rest:
-            with localcontext(prec=800):  # every digit of every float64
-                right = Decimal(rest[1])
-                exact = exact / right if rest[0] == "/" else (abs(exact) ** right).copy_sign(exact)
+        with localcontext(prec=800, Emax=MAX_EMAX):  # every digit of every float64
+            is_plain = re.fullmatch(r"[-+]?[\w.]+", source)  # such as inf, or 007
+            exact = (
+                Decimal(source) if is_plain else _value(ast.parse(source, mode="eval").body, source)
+            )
         float(exact)  # refuses a signalling NaN
-    except (ArithmeticError, ValueError):
+    except (ArithmeticError, ValueError, SyntaxError, KeyError, RecursionError, MemoryError):
         raise ValueError(
-            f"Cannot read {text!r} as a number. Try 0.1, 1e-8, 1/3 or 2^-10."
+            f"Cannot read {text!r} as a number. Try 0.1, 1e-8, 1/3 or 1+2^-10."
         ) from None
     return exact
+
+
+def _value(node: ast.expr, source: str) -> Decimal:
+    if isinstance(node, ast.BinOp):
+        return _OPERATORS[type(node.op)](_value(node.left, source), _value(node.right, source))
+    if isinstance(node, ast.UnaryOp):
+        return _OPERATORS[type(node.op)](_value(node.operand, source))
+    return Decimal(str(ast.get_source_segment(source, node)))
 
 
 def _error(exact: Decimal, stored: float, dtype: torch.dtype) -> str:
