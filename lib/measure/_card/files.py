@@ -35,10 +35,12 @@ class Files:
         self.made: set[Path] = set()
         self.open_for_bytes: WeakSet[Any] = WeakSet()  # of those
         self._spoiled: set[Path] = set()
+        self._written_to: set[int] = set()  # the inodes of older files, which now look new
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
         self._started, self.frozen, self.made, self._spoiled = time.time(), False, set(), set()
+        self._written_to = set()
         try:
             yield
         finally:
@@ -47,7 +49,8 @@ class Files:
                     is_an_index = path.name.endswith(".index.json")
                     if path in self._spoiled or is_an_index or not path.stat().st_size:
                         path.unlink()
-                        if re.fullmatch(r"checkpoint-\d+", path.parent.name):
+                        is_ours = path.parent in self.made
+                        if is_ours and re.fullmatch(r"checkpoint-\d+", path.parent.name):
                             shutil.rmtree(path.parent)  # or transformers would resume from it
 
     @property
@@ -58,10 +61,25 @@ class Files:
         return os.path.isfile(path) and absolute(path) not in self.made
 
     def must_stay(self, path: Any, dir_fd: int | None = None) -> bool:
+        return self.in_use and self._is_older(path, dir_fd)
+
+    def _is_older(self, path: Any, dir_fd: int | None = None) -> bool:
         with suppress(OSError):
-            changed = os.lstat(path, dir_fd=dir_fd).st_mtime
-            return self.in_use and not self._started <= changed <= time.time()
+            about = os.lstat(path, dir_fd=dir_fd)
+            is_recent = self._started <= about.st_mtime <= time.time()
+            return about.st_ino in self._written_to or not is_recent
         return False
+
+    def before_writing(self, path: Any) -> None:
+        """It, and the folders above it, stay older than the block, whatever their dates become."""
+        file = absolute(path)
+        with suppress(OSError):
+            for each in {*file.parents, file.resolve(), file}:
+                if self._is_older(each):
+                    self.stays(each)
+
+    def stays(self, path: Any) -> None:
+        self._written_to.add(os.lstat(path).st_ino)
 
     def keep(self, path: Any) -> None:
         self._simulation.note(f"{absolute(path).name} was left as it was.")
@@ -80,9 +98,9 @@ def absolute(path: Any) -> Path:
 
 
 def _describes_weights(path: Path) -> bool:
-    """`save_pretrained` writes its config.json before it comes to the weights."""
+    """`save_pretrained` writes its config.json and README.md before it comes to the weights."""
     weights = (each.suffix in (".safetensors", ".bin") for each in path.parent.iterdir())
-    return path.name.endswith("config.json") and any(weights)
+    return path.name.endswith(("config.json", "README.md")) and any(weights)
 
 
 class _Overwrite(io.BufferedRandom):
@@ -115,6 +133,8 @@ def _open(
     simulation: "Simulation", original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> Any:
     files, is_a_snapshot = simulation.files, sys._getframe(2).f_code.co_name == "_dump_snapshot"
+    if {"w", "x", "a", "+"} & set(mode) and not isinstance(file, int):
+        files.before_writing(file)
     if not {"w", "x"} & set(mode) or isinstance(file, int) or "opener" in kwargs or is_a_snapshot:
         return original(file, mode, *args, **kwargs)
     if "w" in mode and files.is_anothers(file) and os.path.getsize(file):
@@ -138,6 +158,15 @@ def _remove(simulation: "Simulation", original: Any, path: Any, **kwargs: Any) -
     original(path, **kwargs)
 
 
+@replaces(os, "mkdir")
+def _make_a_folder(
+    simulation: "Simulation", original: Any, path: Any, *args: Any, **kwargs: Any
+) -> None:
+    simulation.files.before_writing(path)
+    original(path, *args, **kwargs)
+    simulation.files.made.add(absolute(path))
+
+
 @replaces(os, "rmdir")
 def _remove_a_folder(simulation: "Simulation", original: Any, *args: Any, **kwargs: Any) -> None:
     with suppress(*[OSError] if simulation.files.in_use else []):  # its files may have been kept
@@ -151,7 +180,9 @@ def _rename(simulation: "Simulation", original: Any, src: Any, dst: Any, **kwarg
         return files.keep(src)
     if files.frozen and (files.is_anothers(dst) or (os.path.isdir(dst) and os.listdir(dst))):
         return files.keep(dst)
-    is_new = not os.path.lexists(dst)
+    is_new, replaces_older = not os.path.lexists(dst), files.must_stay(dst)
     original(src, dst, **kwargs)
     if is_new:
         files.made.add(absolute(dst))
+    elif replaces_older:
+        files.stays(dst)

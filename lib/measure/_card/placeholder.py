@@ -135,8 +135,17 @@ def array(shape: Sequence[int]) -> Any:
     return np.full(shape, NAN, np.float32).view(_Array)
 
 
+class _Scalar(Placeholder):
+    """With the methods of NumPy's scalars."""
+
+    def item(self, *_: object) -> "_Scalar":
+        return self
+
+    tolist = astype = round = item
+
+
 def _like(result: Any) -> Any:
-    return array(result.shape) if np.ndim(result) else Placeholder()
+    return array(result.shape) if np.ndim(result) else _Scalar()
 
 
 def _without_an_answer(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:

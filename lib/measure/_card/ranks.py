@@ -19,10 +19,12 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss
 
 from lib.datasheet import CARDS_IN_A_MACHINE, MOST_CARDS
 from lib.kinds import BUCKETS, GATHERED, GRADIENTS
 from lib.measure._card import values
+from lib.measure._card.functions import CudaMode
 from lib.measure._card.replacements import answer, replaces
 from lib.measure._card.tensors import contents_of, fills_its_storage, is_on_card, tensors_in
 from lib.measure._collectives import Call
@@ -214,10 +216,20 @@ def _spawn(
 @replaces(dist.fsdp, "fully_shard")
 def _shard(simulation: "Simulation", original: Any, module: Any, **kwargs: Any) -> Any:
     """It changes the module's class, and writes its attributes unseen."""
-    for each in module if isinstance(module, list) else [module]:
-        for part in each.modules():
-            simulation.originals.set_aside(part)
-    return original(module, **kwargs)
+    modules = module if isinstance(module, list) else [module]
+    for part in (part for each in modules for part in each.modules()):
+        simulation.originals.set_aside(part)
+    result = original(module, **kwargs)
+    for each in modules:
+        simulation.modules.adopt(each, again=True)  # now, before the shards can be gathered
+    return result
+
+
+@replaces(loss, "_cast_to_dtensor")
+def _labels(simulation: "Simulation", original: Any, *args: Any) -> Any:
+    """`loss_parallel` names "cuda" from within an operator, where we would not see it."""
+    with CudaMode(simulation):
+        return original(*args)
 
 
 @replaces(FullyShardedDataParallel, "__init__")

@@ -205,10 +205,16 @@ class Recorder:
     def describe_module(self, module: torch.nn.Module, name: str) -> None:
         """Give its own tensors to `module`, whatever made them."""
         for key, x in (module._parameters | module._buffers).items():
-            self.describe(x, name, KV_CACHE if names_a_cache(key) else PARAMETERS)
+            if self._kind_of(x) != GATHERED:
+                self.describe(x, name, KV_CACHE if names_a_cache(key) else PARAMETERS)
         for key, value in vars(module).items():
             for x in tensors_in([value]):
                 self.describe(x, name, KV_CACHE if names_a_cache(key) else None)
+
+    def _kind_of(self, x: Tensor | None) -> str | None:
+        with torch._C.DisableTorchFunction():
+            made = self.record.allocation_of(local(x)) if is_on_card(x) else None
+        return made.kind if made else None
 
     def _describe_parameters(self) -> None:
         parameters = 0
@@ -219,6 +225,8 @@ class Recorder:
                     parameters += p.numel()
                     self.describe(p, name, PARAMETERS)
                     self.describe(p.grad if p.is_leaf else None, name, GRADIENTS)
+                elif local(p) is not p and not (is_on_card(p) or local(p).is_meta):
+                    parameters += p.numel()  # FSDP2 has offloaded its shard to the host
         self._parameters = max(self._parameters, parameters)
 
     def _describe_state(self, optimizer: Optimizer) -> None:

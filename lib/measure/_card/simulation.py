@@ -19,6 +19,7 @@ from lib.measure._card import (
     autocast,
     compiler,
     cuda_api,
+    decoding,  # noqa: F401  (for its stand-ins)
     kernels,
     lines,
     recorder,

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
@@ -238,3 +239,23 @@ def test_a_scripts_other_effects_are_real(tmp_path, monkeypatch):
         assert torch.load("tokens.pt", map_location="cuda").is_cuda
     assert Path("log.txt").read_text() == Path("cache.pickle").read_text() == "new"
     assert torch.load("tokens.pt").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("mode", ["w", "a", "r+"])
+def test_an_older_checkpoint_outlives_a_script_that_writes_to_it_and_rotates_it(tmp_path, mode):
+    (old := tmp_path / "checkpoint-1").mkdir()
+    for name in ("README.md", "notes.txt", "model.safetensors"):
+        (old / name).write_text("real work")
+    with simulated_card():
+        weights = torch.ones(4, device="cuda")
+        time.sleep(0.02)  # a file's date comes from a coarser clock
+        for name in ("README.md", "notes.txt"):
+            with open(old / name, mode) as file:
+                file.write("real work")
+        for folder in (old, tmp_path / "checkpoint-2"):
+            folder.mkdir(exist_ok=True)
+            torch.save(weights, folder / "optimizer.pt")
+        old.rename(tmp_path / "best")
+        shutil.rmtree(old)
+    assert list(tmp_path.iterdir()) == [old]
+    assert set(files_in(old)) == {"README.md", "notes.txt", "model.safetensors"}

@@ -269,3 +269,26 @@ def test_a_model_from_the_meta_device_takes_no_real_memory(card, device):
     assert (
         torch.cuda.memory_allocated() == 2**32 > 8 * (psutil.Process().memory_info().rss - before)
     )
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_each_sharded_parameter_is_counted_once(offload):
+    options = dict(offload_policy=dist.fsdp.CPUOffloadPolicy()) if offload else {}
+    with simulated_card(cards=8) as card:
+        dist.init_process_group("nccl")
+        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
+        for part in (model[1], model[2], model):
+            fully_shard(part, **options)
+        model.unshard()
+        model(torch.ones(4, 64, device="cuda")).sum().backward()
+    assert card.report().parameters == 3 * 64 * 64
+
+
+def test_a_loss_over_a_sharded_vocabulary():
+    with simulated_card(cards=2) as card, dist.tensor.parallel.loss_parallel():
+        mesh = dist.device_mesh.init_device_mesh("cuda", (2,))
+        own = torch.randn(8, 16, device="cuda", requires_grad=True)
+        logits = dist.tensor.DTensor.from_local(own, mesh, [dist.tensor.Shard(1)])
+        labels = torch.zeros(8, dtype=torch.int64, device="cuda")
+        nn.functional.cross_entropy(logits, labels).backward()
+        assert own.grad.shape == (8, 16) and card.report().sent_bytes > 0

@@ -140,3 +140,19 @@ def test_the_card_leaves_the_hosts_random_numbers_alone(card):
     before = torch.get_rng_state()
     first, second = (torch.randint(10**6, (4,), device="cuda").tolist() for _ in range(2))
     assert first != second and torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_mean_in_numpy_is_read_as_trainer_reads_its_loss(card):
+    assert f"{unknown(4).cpu().numpy().mean().item():.2f}" == "<simulated>"
+
+
+@pytest.mark.slow
+def test_generated_tokens_decode_as_a_placeholder(card):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    tokenizer, chosen = PreTrainedTokenizerFast(tokenizer_object=words), unknown(2, 3, 2).argmax(-1)
+    assert tokenizer.decode(chosen[0]) == "<simulated>"
+    assert tokenizer.batch_decode(chosen) == ["<simulated>"] * 2
+    assert tokenizer.decode(torch.tensor([1, 0], device="cuda")) == "b a"
