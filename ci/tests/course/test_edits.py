@@ -4,76 +4,75 @@ import matplotlib.pyplot as plt
 import nbformat
 import pytest
 
-from ci.tests.helpers.notebooks import NOTEBOOKS, has_tag
+from ci.tests.helpers.notebooks import NOTEBOOKS, has_tag, index_of
 from ci.venvs import ROOT
+from lib.editions._exercises import code_in
 
 pytestmark = pytest.mark.slow
-EDITS = [  # the page, words from the headings to run, {old: new} in those sections, and the output
-    (
-        0,
-        ["How long"],
-        {"= 1024, 0.5": "= 2048, 0.5"},
-        "for 72.0 days\nAt $2 an hour for each, the rent is $7.1",
-    ),
-    (0, ["How large"], {"cards = 8 ": "cards = 16 "}, "16 H100s: 1.28 TB"),
-    (0, ["How large"], {"cards = 8 ": "cards = 1024 "}, "164 TB\n1,024 H100s: 81.9 TB"),
-    (1, ["bits of a float"], {"=torch.bfloat16": "=torch.float16"}, "0 10000 1001001000:"),
-    (
-        1,
-        ["small update"],
-        {"= torch.bfloat16,": "= torch.float16,"},
-        "measured 1.0009765625 in float16",
-    ),
-    (2, [""], {"64, 8192, torch": "64, 16_384, torch"}, "measured 68.7 GB"),
-    (
-        3,
-        ["by name"],
-        {'-> batch query key"': '-> batch key"', "(2, 5, 7)": "(2, 7)"},
-        "measured (2, 7)",
-    ),
-    (
-        3,
-        ["Which rearr"],
-        {'"(token batch) head part": True': '"batch (token head) part": False'},
-        "✓ batch (token head)",
-    ),
-    (
-        4,
-        ["is a matmul", "forward pass"],
-        {"(512, 100)]": "(512, 8), (8, 8)]"},
-        "measured 1,075,871,744",
-    ),
-    *[
+QWEN = "qwen, 2048, False"
+LLAMA = 'PRESETS["llama-3-8b"]'
+# For each page: words from the headings to run, and then edits. An edit is {old: new}, with what is
+# printed. Every check in those sections runs too, so each page must reach its conclusion.
+EDITS = {
+    (0, "How long", "How large"): [
         (
-            5,
-            ["How many matmuls", "whole step", "must the forward", "recomputing"],
-            {"segment = 4": f"segment = {n}"},
-            f"kept: predicted {16 // n * 2**20:,}",
-        )
-        for n in (1, 8)
+            {"= 1024, 0.5, 2": "= 2048, 0.5, 2"},
+            "72.0 days\nAt $2 an hour for each, the rent is $7.1",
+        ),
+        ({"cards = 8 ": "cards = 16 "}, "16 H100s are sold as 1.28 TB"),
+        ({"cards = 8 ": "cards = 1024 "}, "1,024 H100s are sold as 81.9 TB"),
     ],
-    (
-        6,
-        ["whole training", "When does"],
-        {"= 512 ": "= 64 ", '_phase = "backward"': '_phase = "update"'},
-        "measured update",
-    ),
-    (7, ["data need", "random run", "right weights"], {'0.1: "down"': '0.4: "down"'}, "✓ lr 0.4"),
-    (8, ["published figures"], {"10_000, 0.4": "1_000_000, 0.4"}, "found 1.09e+11 parameters"),
-    (9, ["with a copy", "with a shard"], {"(shape), 2": "(shape), 4"}, "measured 918,656 bytes"),
-    (
-        10,
-        ["one operator", "whole step"],
-        {"(wide, 2)": "(wide, 64)", ': "memory traffic",': ': "arithmetic",'},
-        "2 tokens: predicted arithmetic",
-    ),
-    (11, ["reserve more"], {'("a", 0)': '("b", 0)', "20 + 12": "20"}, "replayed 20 MiB"),
-]
+    (1, "bits of a float", "outside a format", "small update"): [
+        ({"torch.float16, 0.001": f"torch.{dtype}, {update}"}, result)
+        for dtype, update, result in [
+            ("float32", 0.001, "stops at 32,768"),
+            ("float32", 1, "stops at 1.67772e+07"),
+            ("float8_e4m3fn", 0.001, "stops at 0.03125"),
+            ("float16", 100, "overflows first"),
+        ]
+    ],
+    (2, "opening line"): [
+        ({"my_tokens = 16_384": "my_tokens = 8192"}, "8,192 tokens take 17.2 GB"),
+        ({"my_tokens = 16_384": "my_tokens = 20_000"}, "20,000 tokens do not fit"),
+    ],
+    (3, "by name"): [
+        ({'-> batch query key"': '-> batch key"', "(2, 5, 7)": "(2, 7)"}, "measured (2, 7)"),
+    ],
+    (3, "split or add", "Which rearr"): [
+        ({'"(token batch) head part": True': '"batch (token head) part": False'}, "✓ batch (token"),
+    ],
+    (4, "differ from", "is a matmul", "forward pass"): [
+        ({"[512, 2048, 512, 100]": "[10, 20, 30]"}, f"measured {2 * 256 * 800:,}"),
+        ({"512, 100]": "512, 8, 8]"}, "measured 1,075,871,744"),
+    ],
+    (6, "How many parameters", "does an optimizer", "whole training", "How high"): [
+        ({"batch = 512": "batch = 64"}, "it comes in update"),
+        ({"batch = 512": "batch = 2048"}, "it comes in backward 2"),
+        *(({"= 256, 16": f"= 256, {depth}"}, "✓ the peak") for depth in (4, 8, 32)),
+    ],
+    (7, "data need", "random run", "right weights"): [({'0.1: "down"': '0.4: "down"'}, "✓ lr 0.4")],
+    (8, "a budget"): [({"20_000, 2": "2_000_000, 2"}, "$2,000,000 buys 1.1e+11 parameters")],
+    (8, "own model"): [
+        ({"randn(32, 512,": "randn(32, 1024,"}, "75,577,344 parameters, and a peak of 10."),
+        ({"nhead=16": "nhead=4"}, "75,577,344 parameters, and a peak of 5.6"),
+    ],
+    (9, "with a copy", "with a shard"): [({"(shape), 2": "(shape), 4"}, "measured 918,656 bytes")],
+    (10, "one operator", "whole step"): [
+        ({"my_tokens = 16": "my_tokens = 2"}, "at 2 tokens, the limit is memory traffic"),
+        ({"my_tokens = 16": "my_tokens = 64"}, "at 64 tokens, the limit is arithmetic"),
+    ],
+    (11, "reserve more"): [
+        ({'("b", 0), ("c", 0), ("d"': '("b", 0), ("d"'}, "our allocator: 32 MiB")
+    ],
+    (11, "message", "repair", "fine-tuning save", "4-billion"): [
+        ({QWEN: "qwen, 2048, True"}, "on each card fits"),
+        ({QWEN: "qwen, 8192, False"}, "on each card does not fit"),
+        ({QWEN: f"{LLAMA}, 2048, False"}, "on each card does not fit"),
+    ],
+}
 
 
-@pytest.mark.parametrize(("page", "headings", "edit", "expected"), EDITS)
-def test_an_edit(page, headings, edit, expected, capsys, monkeypatch):
-    monkeypatch.chdir(ROOT / "notebooks")
+def run(page, headings, edit):
     sources, wanted = [], True
     for cell in nbformat.read(NOTEBOOKS[page], 4).cells:
         if cell.source.startswith("## "):
@@ -86,6 +85,23 @@ def test_an_edit(page, headings, edit, expected, capsys, monkeypatch):
         code = code.replace(old, new)
     with plt.rc_context():
         exec(code, {})
-    drawn = [text.get_text() for n in plt.get_fignums() for text in plt.figure(n).findobj(plt.Text)]
     plt.close("all")
-    assert expected in capsys.readouterr().out + "\n".join(drawn)
+
+
+@pytest.mark.parametrize(
+    ("where", "edit", "expected"), [(where, *each) for where in EDITS for each in EDITS[where]]
+)
+def test_an_edit(where, edit, expected, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "notebooks")
+    run(where[0], where[1:], edit)
+    assert expected in capsys.readouterr().out
+
+
+def test_the_hugging_face_line_runs_as_it_is_printed():
+    cells = nbformat.read(NOTEBOOKS[8], 4).cells
+    exec(cells[1].source, names := {})
+    exec(
+        code_in(cells[index_of(cells, "LlamaForCausalLM")]).replace("account(", "_ = account("),
+        names,
+    )
+    assert names["_"].parameters == 1_071_681_536

@@ -2,31 +2,13 @@
 
 import ast
 import re
-import shutil
-import sys
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from ci.tests.helpers.notebooks import NOTEBOOKS, has_tag, index_of, predictions, slide_type
-from ci.venvs import ROOT
-from lib.editions import _command, main
-
-
-@pytest.fixture
-def export(tmp_path, monkeypatch):
-    """From a copy of the checkout, into a new folder."""
-    for folder in ("notebooks", "data"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    monkeypatch.setattr(_command, "__file__", str(tmp_path / "lib/editions/_command.py"))
-
-    def run(*flags):
-        monkeypatch.setattr(sys, "argv", ["lib", str(tmp_path / "out"), *flags])
-        main()
-        return tmp_path / "out"
-
-    return run
+from lib.exercises import grade
 
 
 def test_the_workbook_has_blanks_and_no_answer_in_view(export):
@@ -43,8 +25,10 @@ def test_the_workbook_has_blanks_and_no_answer_in_view(export):
             elif has_tag(ours, "explanation") and ours.cell_type == "markdown":
                 assert re.fullmatch(r"(##.*\n\n)?<details>(?s:.*)</details>", ours.source)
             else:
-                assert ours.source == theirs.source
-                assert ("jupyter" in ours.metadata) == has_tag(ours, "explanation")
+                added = r"^wait_for\(.*\n|\n\nfrom lib.show import wait_for"
+                assert re.sub(added, "", ours.source, flags=re.MULTILINE) == theirs.source
+                is_folded = has_tag(ours, "explanation") or has_tag(ours, "hide-input")
+                assert ("jupyter" in ours.metadata) == is_folded
 
 
 @pytest.mark.parametrize("flag", ["--workbook", "--without-solutions", "--class"])
@@ -99,3 +83,44 @@ def test_every_link_works_outside_the_checkout(export):
         if cell.cell_type == "markdown"
     ]
     assert len(links) > 30 and [link for link in links if not link.exists()] == []
+
+
+def with_an_exercise(tmp_path, metadata, tags=("solution",)):
+    page = nbformat.read(path := tmp_path / "notebooks" / NOTEBOOKS[1].name, 4)
+    page.cells += [
+        new_markdown_cell("### Exercise · A cube", metadata=metadata),
+        new_code_cell("def cube(x):\n    return x**3  # SECRET"),
+        new_markdown_cell(SOLUTION, metadata={"tags": list(tags)}),
+    ]
+    nbformat.write(page, path)
+    return path.name
+
+
+CUBE = {"exercise": "cube(x: int) -> int", "cases": [{"x": 2, "answer": 8}]}
+SOLUTION = "Solution\n\n```python\ndef cube(x):\n    return x**3  # SECRET\n```"
+
+
+def test_a_teachers_own_exercise_goes_out_blank(export, tmp_path, capsys):
+    name = with_an_exercise(tmp_path, CUBE)
+    page = export("--without-solutions") / "notebooks" / name
+    assert "SECRET" not in page.read_text("utf-8")
+    exec(nbformat.read(page, 4).cells[-1].source.replace("...", "x**3"), {"grade": grade})
+    assert "✓ cube" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tags", "message"),
+    [
+        ({}, ["solution"], 'needs "exercise"'),
+        ({"excercise": "cube(x)"}, ["solution"], 'Is that "exercise"'),
+        ({"exercise": "cube"}, ["solution"], "not a signature"),
+        ({"exercise": "qube(x)"}, ["solution"], "does not define qube"),
+        (CUBE | {"cases": [{"x": 2}]}, ["solution"], 'needs "cases"'),
+        (CUBE, ["soluton"], 'needs the tag "solution"'),
+    ],
+)
+def test_an_exercise_that_is_marked_wrongly_is_an_error(export, tmp_path, metadata, tags, message):
+    with_an_exercise(tmp_path, metadata, tags)
+    with pytest.raises(SystemExit, match=message):
+        export("--workbook")
+    assert not (tmp_path / "out").exists()

@@ -39,6 +39,24 @@ with contextlib.redirect_stdout(io.StringIO()) as said:
         print(stop)
 assert said.getvalue().startswith("○ your turn"), said.getvalue()
 """
+# From here on, each check that passes is tried again with each of its listed mistakes.
+MISTAKES = """
+from lib.exercises import _predictions
+import lib.show
+
+def check(claim, predicted, measured, unit="", **options):
+    listed = _predictions._table().get(claim, {})
+    known = [(eval(x, globals() | {"right": measured}), cause) for x, cause in listed.items()]
+    options.setdefault("mistakes", known)
+    lib.show.check(claim, predicted, measured, unit, **options)
+    for wrong, cause in known:
+        try:
+            lib.show.check(claim, wrong, measured, unit, **options)
+        except AssertionError as stop:
+            assert str(stop).endswith(cause), (str(stop), cause)
+        else:
+            raise AssertionError(f"{claim} passes the mistake: {cause}")
+"""
 
 
 def code(source):
@@ -46,7 +64,8 @@ def code(source):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if ".lecture" not in path.parts)
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +125,10 @@ def test_the_students_edition_lacks_the_solutions_and_nothing_else(site, tmp_pat
         whole.cells = [cell for index, cell in enumerate(whole.cells) if index not in solutions]
         assert nbformat.read(handed_out, 4) == whole and b"<details" not in handed_out.read_bytes()
 
-    handed_out.write_bytes(path.read_bytes())
+    handed_out.write_bytes(edited := path.read_bytes().replace(b"minutes", b"hours"))
     run = export(site, tmp_path, "--without-solutions")
-    assert run.returncode == 1 and f"with solutions: {path.name}." in run.stderr
-    assert handed_out.read_bytes() == path.read_bytes()
+    assert run.returncode == 1 and f"with answers: {path.name}." in run.stderr
+    assert handed_out.read_bytes() == edited
 
 
 def worked_through(workbook, worked):
@@ -118,7 +137,7 @@ def worked_through(workbook, worked):
         [theirs | {"source": ours.source}] for ours, theirs in zip(workbook, worked, strict=True)
     ]
     for index, checked in predictions(worked):
-        cells[index] = [worked[index]]
+        cells[index] = [worked[index], code(MISTAKES)] if index < 4 else [worked[index]]
         if "first_guess" not in worked[index].source:  # its cell checks other predictions first
             blank = f"{workbook[index].source}\n{workbook[checked].source}"
             cells[checked].insert(0, code(BLANK.format(blank)))
@@ -128,7 +147,7 @@ def worked_through(workbook, worked):
 
 
 def test_the_workbook_filled_in_passes_offline_on_a_second_device(site, tmp_path):
-    """In one kernel, emptied between pages, which saves their start-ups. It leaves no file."""
+    """In one kernel, emptied between pages, which saves their start-ups."""
     course, scratch = tmp_path / "my course", tmp_path / "scratch"
     scratch.mkdir()
     export(site, course, "--workbook")
@@ -143,6 +162,8 @@ def test_the_workbook_filled_in_passes_offline_on_a_second_device(site, tmp_path
     before = files(tmp_path)
     options = ["-c", ROOT / "pyproject.toml", "--rootdir=.", "-p", "no:cacheprovider", "--nbval"]
     environment = dict(pretend.environment(site), TMPDIR=scratch, TEMP=scratch)
+    environment["TORCHINDUCTOR_CACHE_DIR"] = site / "compiled"
     run = python("-m", "pytest", *options, "-x", path, cwd=course, **environment)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert files(tmp_path) == before
+    assert files(tmp_path).keys() - before.keys() == {course / "notebooks/snapshot.html"}
+    assert before.items() <= files(tmp_path).items()

@@ -85,6 +85,7 @@ MISTAKES = {
         "GiB": lambda shape, dtype: math.prod(shape) * dtype.itemsize / 1024**3,
         "in bytes": lambda shape, dtype: math.prod(shape) * dtype.itemsize,
         "bits": lambda shape, dtype: math.prod(shape) * torch.finfo(dtype).bits / 1e9,
+        "counted elements": lambda shape, dtype: math.prod(shape) / 1e9,
         "Only float32": lambda shape, dtype: math.prod(shape) * 4 / 1e9,
     },
     "largest_value": {
@@ -252,5 +253,19 @@ MISTAKES = {
     "partly_frozen_flops": {
         "input needs no gradient": lambda B, D, L, trained: B * D * D * (2 * L + 4 * trained),
         "stops there": lambda B, D, L, trained: B * D * D * (4 * L + 2 * trained),
+    },
+    "positions_without_a_cache": {
+        "with a cache": lambda prompt, new: prompt + new - 1,
+        "first pass": lambda prompt, new: sum(range(prompt + 1, prompt + new + 1)),
+        "grows": lambda prompt, new: prompt * new,
+    },
+    "conversations": {
+        "Round down": lambda shape, T, free: free / (4 * shape.layers * keys(shape) * T),
+        "a key and a value": lambda shape, T, free: free // (2 * shape.layers * keys(shape) * T),
+        "KV heads": lambda shape, T, free: free // (4 * shape.layers * shape.width * T),
+    },
+    "next_tokens": {
+        "Only the last": lambda x, head: (x @ head).argmax(-1),
+        "before the matmul": lambda x, head: (x @ head)[:, -1].argmax(-1),
     },
 }

@@ -1,5 +1,6 @@
 """Every solution passes its checker, and no blank or known mistake does."""
 
+import ast
 from functools import cache
 
 import nbformat
@@ -42,7 +43,10 @@ def test_a_page_has_at_least_three_in_the_one_form(page):
     for number, (_, index, _) in enumerate(found, start=1):
         statement, blank, solution = cells[index - 1 : index + 2]
         assert statement.source.startswith(f"### Exercise {int(page[:2])}.{number} · ")
-        assert blank.source.startswith(f"def {statement.metadata.exercise}:\n    return ...\n")
+        signature, example = statement.metadata.exercise, statement.metadata.example
+        assert blank.source.startswith(f"def {signature}:\n    # For example, {example}\n")
+        function = ast.parse(blank.source).body[0]
+        assert function.returns and all(each.annotation for each in function.args.args)
         assert solution.source.startswith("<details><summary>Solution</summary>")
         assert solution.metadata.tags == ["solution"]
         assert len(solution.source.rpartition("```")[2].split()) > 15, "explain the solution"
@@ -60,6 +64,8 @@ def test_the_blank_waits_and_the_solution_passes(name, capsys):
     assert capsys.readouterr().out.startswith(f"○ {name} is waiting")
     exec(f"{solution}\ngrade({name})", names)
     assert capsys.readouterr().out.startswith(f"✓ {name} ")
+    if " == " in (example := PAGES[page][index - 1].metadata.example) or " is " in example:
+        assert eval(example, names), example
 
 
 @pytest.mark.parametrize("name", FOUND)
@@ -118,3 +124,13 @@ def test_grading_leaves_the_notebooks_random_numbers_alone(verdict):
     before = torch.get_rng_state()
     assert verdict("lean_scores", lambda q, k: (q @ k.mT).div_(8)).startswith("✓")
     assert torch.get_rng_state().equal(before)
+
+
+def test_a_teachers_own_exercise_is_graded_on_its_cases(capsys):
+    def cube(x):
+        return x**2
+
+    grade(cube, cases=[{"x": 1, "answer": 1}])
+    assert capsys.readouterr().out.startswith("✓ cube")
+    with pytest.raises(AssertionError, match="for x=2, yours is 4 and the answer is 8"):
+        grade(cube, cases=[{"x": 1, "answer": 1}, {"x": 2, "answer": 8}], must_pass=True)

@@ -76,7 +76,20 @@ def test_a_familiar_ratio_gets_its_cause(ratio, unit, cause):
 
 
 def test_a_rounded_count_is_told_that_it_is_exact():
-    assert "off by 80,896. This count is exact" in failure(2.416e9, 2_415_919_104, "bytes")
+    assert "off by 80,896. This check is exact" in failure(2.416e9, 2_415_919_104, "bytes")
+    assert "round" not in failure(1_048_576, 1_048_832, "parameters")  # a part was left out
+
+
+def test_a_check_with_mistakes_of_its_own_names_only_those():
+    mistakes = [(72, "That is at the peak."), (48, "That is the forward pass.")]
+    assert failure(72, 144, "FLOPs", mistakes=mistakes).endswith("That is at the peak.")
+    assert failure(432, 144, "FLOPs", mistakes=mistakes).endswith("ratio 0.33")
+    assert "factor" not in failure(72, 144, "days") + failure(72, 144)
+
+
+def test_a_word_may_have_any_letter_case(capsys):
+    check("claim", " Zero", "zero")
+    assert capsys.readouterr().out.startswith("✓")
 
 
 @given(st.floats(1, 1e15), st.floats(1e-9, 0.05), st.sampled_from([0, 1e-3, 0.01]))

@@ -13,6 +13,7 @@ from lib import datasheet
 from lib.predict.estimate import estimate
 from lib.predict.serving import estimate_serving
 from lib.show import floats
+from lib.show._panel import Number
 from lib.show.calculator import calculator
 
 
@@ -35,13 +36,33 @@ def test_every_position_of_every_control_shows_its_own_estimate(function):
     del shown["job"]
     assert set(shown) == set(signature(function).parameters) - {"attention"}
     for control in shown.values():
-        start = control.index
-        for index in [*range(len(control.options)), start]:
-            control.index = index
+        is_a_number = isinstance(control, Number)
+        moved, position = (control.slider, "value") if is_a_number else (control, "index")
+        start = getattr(moved, position)
+        for index in [*range(len(control.stops if is_a_number else control.options)), start]:
+            setattr(moved, position, index)
             result = function(**{name: each.value for name, each in shown.items()})
             assert all(line in panel.result.value for line in repr(result).split("\n"))
     assert (shown["model"].value, panel.controls["cards"].value) == (SHAPE, 1000)
     assert "sold as 80 GB. The limit here is the 85 GB" in panel.result.value
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "shown"),
+    [
+        ("cards", "100", repr(estimate(cards=100)).split("\n")[0]),
+        ("cards", "2,048", repr(estimate(cards=2048)).split("\n")[0]),
+        ("tokens", "1e9", repr(estimate(tokens=1e9)).split("\n")[0]),
+        ("mfu", "0,5", "Cannot read &#x27;0,5&#x27; as mfu"),
+        ("cards", "<b>", "Cannot read &#x27;&lt;b&gt;&#x27;"),
+        ("cards", "2.5", "must be a whole number"),
+        ("batch", "0", "batch "),
+    ],
+)
+def test_a_typed_number_never_leaves_the_old_result(name, typed, shown):
+    panel = calculator()
+    before, panel.controls[name].box.value = panel.result.value, typed
+    assert shown in panel.result.value != before
 
 
 def rows(number):
@@ -71,6 +92,8 @@ def test_the_explorers_bits_are_those_of_the_struct_module(number):
         (2**-24, "float16", "exact"),
         ("2^-133", "bfloat16", "exact"),
         ("-2**-25", "float16", "underflow"),
+        ("1+2^-10", "float16", "exact"),
+        ("1 + 2^-10", "bfloat16", "0.00098"),
         (0, "float8_e5m2", "exact"),
     ],
 )
@@ -78,7 +101,7 @@ def test_the_explorers_error(number, dtype, error):
     assert rows(number)[dtype][1] == error
 
 
-@pytest.mark.parametrize("text", ["", "1/0", "1e", "snan", "0,5", "<img src=x>", "nan", "1/2/3"])
+@pytest.mark.parametrize("text", ["", "1/0", "1e", "snan", "0,5", "<img src=x>", "nan", "2^^3"])
 def test_any_text_gets_an_answer_and_stays_text(text):
     panel = floats.explorer()
     panel.controls["number"].value = text

@@ -1,0 +1,22 @@
+import shutil
+import sys
+
+import pytest
+
+from ci.venvs import ROOT
+from lib.editions import _command, main
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    """From a copy of the checkout, into a new folder."""
+    for folder in ("notebooks", "data"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    monkeypatch.setattr(_command, "__file__", str(tmp_path / "lib/editions/_command.py"))
+
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["lib", str(tmp_path / "out"), *flags])
+        main()
+        return tmp_path / "out"
+
+    return run
