@@ -10,8 +10,8 @@ import torch
 from lib.measure._device import synchronize
 
 
-# Not torch.utils.benchmark.Timer: notebook 04 teaches these lines, and a Timer waits only for the
-# current device, and warms up again before every run that it is asked to time singly.
+# Not torch.utils.benchmark.Timer, which waits only for the current device, and warms up again
+# before every run that it is asked to time singly.
 def median_seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
     """How long `run()` takes on `device`: the median of `repeats` runs."""
     run()  # warm up

@@ -56,7 +56,9 @@ EDITS = {
         ({"randn(32, 512,": "randn(32, 1024,"}, "75,577,344 parameters, and a peak of 10."),
         ({"nhead=16": "nhead=4"}, "75,577,344 parameters, and a peak of 5.6"),
     ],
-    (9, "with a copy", "with a shard"): [({"(shape), 2": "(shape), 4"}, "measured 918,656 bytes")],
+    (9, "exchange tensors", "with a copy", "with a shard"): [
+        ({"(shape), 2": "(shape), 4"}, "measured 3,674,624 bytes")
+    ],
     (10, "one operator", "whole step"): [
         ({"my_tokens = 16": "my_tokens = 2"}, "at 2 tokens, the limit is memory traffic"),
         ({"my_tokens = 16": "my_tokens = 64"}, "at 64 tokens, the limit is arithmetic"),
@@ -64,7 +66,7 @@ EDITS = {
     (11, "reserve more"): [
         ({'("b", 0), ("c", 0), ("d"': '("b", 0), ("d"'}, "our allocator: 32 MiB")
     ],
-    (11, "message", "repair", "fine-tuning save", "4-billion"): [
+    (11, "reserve more", "fine-tuning save", "4-billion"): [
         ({QWEN: "qwen, 2048, True"}, "on each card fits"),
         ({QWEN: "qwen, 8192, False"}, "on each card does not fit"),
         ({QWEN: f"{LLAMA}, 2048, False"}, "on each card does not fit"),

@@ -29,8 +29,13 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def page(root, tmp_path_factory):
-    with browser.lab_page(root, tmp_path_factory.mktemp("home")) as page:
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def page(root, home):
+    with browser.lab_page(root, home) as page:
         yield page
 
 
@@ -79,10 +84,12 @@ class TestGivingTheClass:
     def test_each_key_takes_one_step_and_none_changes_the_notebook(self, page, deck):
         steps = [i for i, cell in enumerate(deck) if slide_type(cell) != "skip"]
         before, visited = browser.contents(page), []
-        for key in "PageDown Space ArrowRight ArrowDown PageUp ArrowLeft ArrowUp Home".split():
+        for (
+            key
+        ) in "PageDown Space Enter ArrowRight ArrowDown PageUp ArrowLeft ArrowUp Home".split():
             page.keyboard.press(key)
             visited.append(steps.index(browser.active(page)))
-        assert visited == [1, 2, 3, 4, 3, 2, 1, 0]
+        assert visited == [1, 2, 3, 4, 5, 4, 3, 2, 0]
         for key in "ArrowLeft a d d x m 1 Enter F5 Control+Shift+ArrowDown End Space".split():
             page.keyboard.press(key)
         assert browser.active(page) == steps[-1]
@@ -98,12 +105,23 @@ class TestGivingTheClass:
         page.keyboard.press("Control+Home")
         for key in ["ArrowRight"] * 8 + ["Delete", "1", "6", "Space", "Shift+Enter"]:
             page.keyboard.press(key)
-        expect(cell.get_by_text("16 H100s have 1.28 TB")).to_be_in_viewport()
+        expect(cell.get_by_text("16 H100s are sold as 1.28 TB")).to_be_in_viewport()
         assert browser.active(page) == index
         cell.locator(".cm-content").click()
         page.keyboard.press("PageDown")
         page.keyboard.press("Space")
         assert browser.active(page) == index + 2
+
+    @pytest.mark.parametrize("key", ["Shift+Enter", "PageDown"])
+    def test_a_later_result_follows_an_edit_whether_or_not_it_was_run(self, page, deck, key):
+        days = 100 * len(key)
+        cell = browser.go_to(page, index_of(deck, "first_guess_days = "))
+        cell.locator(".cm-content").fill(f"first_guess_days = {days}")
+        page.keyboard.press(key)
+        while browser.active(page) < index_of(deck, "compare_guess(first_guess_days"):
+            page.keyboard.press("PageDown")
+        expect(page.get_by_text("The first guess, 30 days")).to_have_count(0)
+        expect(page.get_by_text(f"The first guess, {days:,} days")).to_be_in_viewport()
 
     def test_keys_work_after_a_click_on_a_widget_or_on_nothing(self, page, deck):
         cell = browser.go_to(page, index := index_of(deck, 'calculator("'))
@@ -121,11 +139,42 @@ class TestGivingTheClass:
             assert browser.active(page) == next_step
         expect(shown).to_contain_text("220.0 days")
 
+    def test_the_calculator_takes_any_number_that_is_typed(self, page, deck):
+        cell = browser.go_to(page, index_of(deck, 'calculator("llama-3-8b'))
+        for name, typed, result in [
+            ("tokens", "lots", "Cannot read 'lots' as tokens"),
+            ("tokens", "1e9", "5.15e+19 FLOPs"),
+            ("cards", "64", "on 64 ×"),
+        ]:
+            box = cell.locator(".widget-hbox", has_text=name).get_by_role("textbox")
+            box.fill(typed)
+            expect(cell.locator(".widget-html-content")).to_contain_text(result)
+            expect(box).to_have_value(typed)
+
     def test_a_click_does_not_show_a_step_that_is_still_to_come(self, page, deck):
-        browser.go_to(page, index := index_of(deck, "predicted_flops = ") - 1)
+        browser.go_to(page, index := index_of(deck, "predicted_days = ") - 1)
         box = page.locator(f".jp-Cell[data-windowed-list-index='{index + 1}']").bounding_box()
         page.mouse.click(box["x"] + 200, box["y"] + 10)
         assert browser.active(page) == index
+
+
+def test_a_link_leaves_the_deck_and_a_reload_returns_to_it_and_no_setting_is_saved(
+    page, root, home
+):
+    index = index_of(nbformat.read(root / PAGES[0], 4).cells, "[07](07_")
+    is_a_deck, current = "!!document.body.dataset.jpDeckMode", "jupyterapp.shell.currentWidget"
+    with browser.notebook(page, PAGES[0]):
+        page.get_by_title("Toggle Deck").click()
+        browser.go_to(page, index).get_by_role("link", name="07", exact=True).click()
+        page.wait_for_function(f"{current}.context.path == {PAGES[7]!r} && !{is_a_deck}")
+        page.evaluate(f"{current}.context.ready.then(() => {current}.dispose())")
+        with browser.presenting(page):
+            assert browser.active(page) == index
+            page.reload()
+            page.wait_for_function(f"{is_a_deck} && {current}.content.activeCellIndex == {index}")
+            page.evaluate(f"window.panel = {current}; null")
+            settings = [path.read_text() for path in home.rglob("*.jupyterlab-settings")]
+            assert not any('"active"' in each for each in settings)
 
 
 def test_a_widget_runs_after_the_set_up_cell_alone_and_follows_what_is_typed(page, root):
@@ -137,11 +186,16 @@ def test_a_widget_runs_after_the_set_up_cell_alone_and_follows_what_is_typed(pag
         box, shown = page.get_by_label("type a number"), page.locator(".widget-html-content")
         box.fill("<b>1</b>")
         expect(shown).to_contain_text("Cannot read '<b>1</b>' as a number")
+        box.fill("1+2^-10")
+        expect(shown).to_contain_text("float16 1.000976562 exact")
         box.fill("257")
         expect(shown).to_contain_text("bfloat16 256 0.0039 0 10000111 0000000")
         assert_fits(page, browser.look(page, index))
         box.press("PageDown")
         assert browser.active(page) == index + 1
+        page.evaluate("panel.context.save()")
+    with browser.notebook(page, PAGES[1], kernel=True):  # the next day
+        expect(browser.go_to(page, index)).to_contain_text("Run the page's first code cell")
 
 
 def test_outside_the_deck_the_keys_are_jupyterlabs_and_a_handout_forgets_the_answer(page, root):
@@ -168,9 +222,24 @@ def test_the_workbook_stops_at_a_blank_and_a_wrong_answer_gets_one_line(page, ro
     cells = nbformat.read(root / "workbook" / PAGES[0], 4).cells
     with browser.notebook(page, f"workbook/{PAGES[0]}", kernel=True):
         (stop,) = browser.run_all(page)
-        assert stop.startswith("○ your turn: the work") and stop.strip().count("\n") == 0
-        assert "6.3e+24" not in str(browser.contents(page))
-        answer = browser.go_to(page, index_of(cells, "predicted_flops = ")).locator(".cm-content")
-        answer.fill("predicted_flops = 2 * parameters * tokens\npredicted_days = 48")
+        assert stop.startswith("○ your turn: the run's") and stop.strip().count("\n") == 0
+        assert "143.9" not in str(browser.contents(page))
+        answer = browser.go_to(page, index_of(cells, "predicted_days = ")).locator(".cm-content")
+        answer.fill("predicted_days = 72")
         (stop,) = browser.run_all(page)
-        assert "ratio 3.00" in stop and "backward pass" in stop and stop.strip().count("\n") == 0
+        assert "ratio 2.00" in stop and "MFU" in stop and stop.strip().count("\n") == 0
+
+
+def test_going_past_a_blank_shows_no_answer_and_a_click_unfolds_no_check(page, root):
+    cells = nbformat.read(root / "workbook" / PAGES[0], 4).cells
+    with browser.notebook(page, f"workbook/{PAGES[0]}", kernel=True):
+        browser.go_to(page, 0)
+        for _ in range(index_of(cells, "## Where does each")):
+            page.keyboard.press("Shift+Enter")
+        expect(page.get_by_text("○ your turn: one layer")).to_be_attached()
+        assert not any(answer in str(browser.contents(page)) for answer in ("143.9", "image/png"))
+        check = browser.go_to(page, index := index_of(cells, "# Add up the bytes"))
+        browser.go_to(page, index - 1)
+        check.locator(".jp-InputPlaceholder").click()
+        assert browser.active(page) == index
+        expect(check.locator(".cm-content")).to_be_hidden()

@@ -44,7 +44,7 @@ MISTAKES = """
 from lib.exercises import _predictions
 import lib.show
 
-def check(claim, predicted, measured, unit="", **options):
+def with_each_mistake(claim, predicted, measured, unit="", **options):
     listed = _predictions._table().get(claim, {})
     known = [(eval(x, globals() | {"right": measured}), cause) for x, cause in listed.items()]
     options.setdefault("mistakes", known)
@@ -56,6 +56,8 @@ def check(claim, predicted, measured, unit="", **options):
             assert str(stop).endswith(cause), (str(stop), cause)
         else:
             raise AssertionError(f"{claim} passes the mistake: {cause}")
+
+check = with_each_mistake
 """
 
 

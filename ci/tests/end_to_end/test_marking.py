@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import sys
 import sysconfig
 import tomllib
 import venv
@@ -39,6 +40,7 @@ def nbgrader(tmp_path_factory):
     ours = sysconfig.get_path("purelib")
     Path(paths["purelib"], "ours.pth").write_text(f"import site; site.addsitedir({ours!r})")
     environment = dict(os.environ, PATH=f"{paths['scripts']}{os.pathsep}{os.environ['PATH']}")
+    environment["JUPYTER_PATH"] = f"{sys.prefix}/share/jupyter"  # for nbconvert's templates
 
     def module(*arguments):
         command = [Path(paths["scripts"], "python"), "-m", *arguments]

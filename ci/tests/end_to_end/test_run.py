@@ -60,6 +60,7 @@ def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project
     for run in (repaired, skipped):
         assert run.returncode == 0, run.stderr
         assert run.stdout.splitlines()[-1].endswith("00_napkin_math.ipynb --no-browser")
+        assert "default_url=/lab/tree/" in run.stdout and f"settings_dir={project}" in run.stdout
     assert "pip install" in repaired.stdout and "pip install" not in skipped.stdout
     assert [path.name for path in (project / ".venv").iterdir()] == ["mine.txt"]
     assert (ours / "added.txt").read_text() == "mine"

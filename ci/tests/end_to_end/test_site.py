@@ -1,5 +1,6 @@
 """The website, opened from disk with no network."""
 
+import re
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
@@ -30,7 +31,12 @@ def page(site):
 def test_every_page_fits_a_phone_and_every_link_has_a_target(page, site):
     page.set_viewport_size(PHONE)
     links, anchors = set(), {}
-    for path in [site / "index.html", site / "CHANGELOG.html", *site.glob("[dn]*/*.html")]:
+    for path in [
+        site / "index.html",
+        site / "CHANGELOG.html",
+        site / "glossary.html",
+        *site.glob("[dn]*/*.html"),
+    ]:
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], path.name
         links |= set(page.locator("[href], [src]").evaluate_all("e => e.map(a => a.href || a.src)"))
@@ -64,6 +70,40 @@ def test_search_and_the_dark_theme(page, site):
     page.goto(f"{(site / 'search.html').as_uri()}?q=roofline")
     expect(page.locator("#search-results")).to_contain_text("04 · FLOPs and MFU")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_a_search_leads_to_the_definition_or_to_the_words_on_the_page(page, site):
+    results = page.locator("#search-results li")
+    page.goto(f"{(site / 'search.html').as_uri()}?q=ZeRO")
+    expect(page.locator(".search-summary")).to_contain_text("Search finished")
+    expect(results.nth(1)).to_contain_text("09 · Beyond one device")
+    results.first.get_by_role("link").click()
+    expect(page.locator("dt:target")).to_have_text(re.compile("ZeRO"))
+    page.goto(f"{(site / 'search.html').as_uri()}?q=memmap")
+    results.filter(has_text="07 · Training").get_by_role("link").first.click()
+    expect(page.locator("article .highlighted").first).to_be_in_viewport()
+    assert page.evaluate("scrollY") > 0
+
+
+def test_a_snippet_has_nothing_from_the_themes_menus(page, site):
+    page.goto(f"{(site / 'search.html').as_uri()}?q=napkin")
+    html = (site / "notebooks/00_napkin_math.html").read_text("utf-8")
+    text = page.evaluate("html => Search.htmlToText(html)", html)
+    assert text.strip().startswith("00 · Napkin math") and "Contents" not in text
+
+
+def test_on_a_phone_formulas_are_whole_tables_do_not_wrap_and_the_drawer_closes(page, site):
+    page.set_viewport_size(PHONE)
+    for path in NOTEBOOKS:
+        page.goto((site / "notebooks" / f"{path.stem}.html").as_uri())
+        cut = "all => all.filter(x => x.scrollWidth > x.clientWidth + 1).map(x => x.textContent)"
+        assert page.locator(".formula").evaluate_all(cut) == [], path.name
+    page.goto((site / "notebooks" / f"{NOTEBOOKS[11].stem}.html").as_uri())
+    expect(page.locator(".cell_output pre", has_text="QLoRA")).to_have_css("white-space", "pre")
+    page.locator("button.secondary-toggle:visible").click()
+    link = page.locator(".bd-sidebar-secondary").get_by_role("link", name="Exercises", exact=True)
+    link.click()
+    expect(link).not_to_be_in_viewport()
 
 
 def test_a_folder_of_other_files_is_not_replaced(site, tmp_path):

@@ -106,7 +106,7 @@ def presenting(page):
     try:
         yield
     finally:
-        page.get_by_title("Exit Deck").click()  # or the next notebook would open as slides too
+        page.get_by_title("Exit Deck").click()
         page.locator(".jp-Deck").wait_for(state="detached")
 
 
