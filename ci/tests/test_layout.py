@@ -13,7 +13,8 @@ MIDDLE = {"predict", "measure", "models"}
 MAY_IMPORT = {  # besides its own group
     **dict.fromkeys(FACTS | MIDDLE, FACTS),
     **dict.fromkeys(["train", "simulate", "show"], FACTS | MIDDLE),
-    **dict.fromkeys(["exercises", "editions"], FACTS | MIDDLE | {"train", "show"}),
+    "exercises": FACTS | MIDDLE | {"train", "show"},
+    "editions": {"exercises"},
     "__init__": set(),
     "__main__": {"editions"},
 }

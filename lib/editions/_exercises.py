@@ -13,6 +13,8 @@ from typing import Any
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_output
 
+from lib.exercises import EXERCISES
+
 _KEYS = "exercise", "example", "points", "cases"
 _HEADING = re.compile(r"\s*#+\s*Exercise\b(?!s)", re.IGNORECASE)
 _SOLUTION = re.compile(r"<summary>\s*Solution|^\W*Solution\b", re.IGNORECASE)
@@ -70,7 +72,9 @@ def _problem_with(about: NotebookNode) -> str:
         return f'has {about.exercise!r} for "exercise", and not a signature such as "cube(x)"'
     if not (type(points := about.get("points", 1)) in (int, float) and points >= 0):
         return f'has {points!r} for "points", and not a number'
-    cases = about.get("cases", [{"answer": 0}])
+    if name_of(about) in EXERCISES and "cases" not in about:
+        return ""
+    cases = about.get("cases")
     if not (cases and all(isinstance(case, dict) and "answer" in case for case in cases)):
         return 'needs "cases" such as [{"x": 2, "answer": 8}]'
     return ""

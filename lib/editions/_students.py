@@ -4,6 +4,7 @@ import ast
 import re
 
 from nbformat import NotebookNode
+from nbformat.v4 import new_markdown_cell
 
 from lib.editions._exercises import has_tag
 
@@ -34,6 +35,7 @@ def remove_traces_of_use(notebook: NotebookNode) -> None:
 
 def make_workbook(notebook: NotebookNode) -> None:
     """Blank the predictions, clear the outputs, and fold whatever gives an answer away."""
+    notebook.cells = [_fold_a_solution(cell) for cell in notebook.cells]
     _wait_for_predictions(notebook.cells)
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -46,6 +48,15 @@ def make_workbook(notebook: NotebookNode) -> None:
             cell.source = _fold(cell.source)
 
 
+def _fold_a_solution(cell: NotebookNode) -> NotebookNode:
+    """Ours are folded already. A teacher's may be plain text, or code."""
+    if not has_tag(cell, "solution") or cell.source.startswith("<details"):
+        return cell
+    body = f"```python\n{cell.source}\n```" if cell.cell_type == "code" else cell.source
+    folded = f"<details><summary>Solution</summary>\n\n{body}\n\n</details>"
+    return new_markdown_cell(folded, id=cell.id, metadata=cell.metadata)
+
+
 def _wait_for_predictions(cells: list[NotebookNode]) -> None:
     """A cell that prints or draws may show the answer to a prediction above it, so it waits."""
     code = [cell for cell in cells if cell.cell_type == "code"]
@@ -55,6 +66,8 @@ def _wait_for_predictions(cells: list[NotebookNode]) -> None:
             names = []
         elif has_tag(cell, "prediction"):
             names += re.findall(r"^(?!first_guess)(\w+) =", cell.source, re.MULTILINE)
+        elif re.search(r"\b(explorer|calculator)\(", cell.source):
+            continue  # after a restart, the set-up cell is all that these need
         elif cell.get("outputs") and names and not re.search(rf"\b{names[-1]}\b", cell.source):
             statements, lines = ast.parse(cell.source).body, cell.source.split("\n")
             first = next((x for x in statements if _SHOWS.search(ast.unparse(x))), statements[-1])

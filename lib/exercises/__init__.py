@@ -30,7 +30,7 @@ from lib.show._check import CheckFailed
 
 __all__ = ["check", "grade"]
 
-_EXERCISES = {
+EXERCISES = {
     **_01_tensors.EXERCISES,
     **_02_views.EXERCISES,
     **_03_einops.EXERCISES,
@@ -58,9 +58,9 @@ def grade(
     name = getattr(answer, "__name__", None)
     if not callable(answer) or name is None:
         raise TypeError("Hand over the function itself, without calling it, as in grade(tensor_gb)")
-    if not cases and name not in _EXERCISES:
+    if not cases and name not in EXERCISES:
         raise LookupError(f"No exercise is called {name}. Keep the name that the cell gave it")
-    exercise = _from_cases(cases) if cases else _EXERCISES[name]
+    exercise = _from_cases(cases) if cases else EXERCISES[name]
     # nbgrader would take a mere warning for a failure.
     with redirect_stderr(io.StringIO()) if must_pass else nullcontext():
         text = verdict(name, answer, exercise)

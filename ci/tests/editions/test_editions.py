@@ -1,6 +1,7 @@
 """The workbook, the class and the handout, as files. test_installed.py runs them."""
 
 import ast
+import json
 import re
 
 import nbformat
@@ -8,6 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from ci.tests.helpers.notebooks import NOTEBOOKS, has_tag, index_of, predictions, slide_type
+from ci.venvs import ROOT
 from lib.exercises import grade
 
 
@@ -108,13 +110,32 @@ def test_a_teachers_own_exercise_goes_out_blank(export, tmp_path, capsys):
     assert "✓ cube" in capsys.readouterr().out
 
 
+def test_the_guides_own_exercise_is_folded_in_a_workbook_and_has_its_points(export, tmp_path):
+    guide = (ROOT / "docs/teaching.md").read_text("utf-8")
+    about = json.loads(re.search(r"```json\n(.*?)```", guide, re.DOTALL)[1])
+    solution = "def adam_bytes(parameters):\n    return 8 * parameters"
+    page = nbformat.read(path := tmp_path / "notebooks" / NOTEBOOKS[1].name, 4)
+    page.cells += [
+        new_markdown_cell("### Exercise · Adam's state", metadata=about),
+        new_code_cell(solution, metadata={"tags": ["solution"]}),
+    ]
+    nbformat.write(page, path)
+    *_, blank, folded = nbformat.read(export("--workbook") / "notebooks" / path.name, 4).cells
+    assert "return ..." in blank.source and folded.source.startswith("<details>")
+    course = export("--nbgrader")
+    *_, answer, test = nbformat.read(course / "source" / path.stem / path.name, 4).cells
+    exec(f"{answer.source}\n{test.source}", {})
+    assert test.metadata.nbgrader.points == 2 and "must_pass=True" in test.source
+
+
 @pytest.mark.parametrize(
     ("metadata", "tags", "message"),
     [
         ({}, ["solution"], 'needs "exercise"'),
         ({"excercise": "cube(x)"}, ["solution"], 'Is that "exercise"'),
         ({"exercise": "cube"}, ["solution"], "not a signature"),
-        ({"exercise": "qube(x)"}, ["solution"], "does not define qube"),
+        ({"exercise": "cube(x)"}, ["solution"], 'needs "cases"'),
+        (CUBE | {"exercise": "qube(x)"}, ["solution"], "does not define qube"),
         (CUBE | {"cases": [{"x": 2}]}, ["solution"], 'needs "cases"'),
         (CUBE, ["soluton"], 'needs the tag "solution"'),
     ],

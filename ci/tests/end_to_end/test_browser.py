@@ -144,7 +144,7 @@ class TestGivingTheClass:
         for name, typed, result in [
             ("tokens", "lots", "Cannot read 'lots' as tokens"),
             ("tokens", "1e9", "5.15e+19 FLOPs"),
-            ("cards", "64", "on 64 ×"),
+            ("cards", "64", "take 0.452 hours"),
         ]:
             box = cell.locator(".widget-hbox", has_text=name).get_by_role("textbox")
             box.fill(typed)
@@ -193,8 +193,18 @@ def test_a_widget_runs_after_the_set_up_cell_alone_and_follows_what_is_typed(pag
         assert_fits(page, browser.look(page, index))
         box.press("PageDown")
         assert browser.active(page) == index + 1
+
+
+def test_after_a_restart_a_widget_says_what_to_run(page, root):
+    path = f"workbook/{PAGES[1]}"
+    index = index_of(nbformat.read(root / path, 4).cells, "floats.explorer")
+    with browser.notebook(page, path, kernel=True):
+        for each in (1, index):
+            browser.go_to(page, each)
+            page.keyboard.press("Control+Enter")
+        page.get_by_label("type a number").fill("3")
         page.evaluate("panel.context.save()")
-    with browser.notebook(page, PAGES[1], kernel=True):  # the next day
+    with browser.notebook(page, path, kernel=True):
         expect(browser.go_to(page, index)).to_contain_text("Run the page's first code cell")
 
 
@@ -227,7 +237,11 @@ def test_the_workbook_stops_at_a_blank_and_a_wrong_answer_gets_one_line(page, ro
         answer = browser.go_to(page, index_of(cells, "predicted_days = ")).locator(".cm-content")
         answer.fill("predicted_days = 72")
         (stop,) = browser.run_all(page)
-        assert "ratio 2.00" in stop and "MFU" in stop and stop.strip().count("\n") == 0
+        assert (
+            "ratio 2.00" in stop
+            and "the time at the peak" in stop
+            and stop.strip().count("\n") == 0
+        )
 
 
 def test_going_past_a_blank_shows_no_answer_and_a_click_unfolds_no_check(page, root):
@@ -235,7 +249,10 @@ def test_going_past_a_blank_shows_no_answer_and_a_click_unfolds_no_check(page, r
     with browser.notebook(page, f"workbook/{PAGES[0]}", kernel=True):
         browser.go_to(page, 0)
         for _ in range(index_of(cells, "## Where does each")):
-            page.keyboard.press("Shift+Enter")
+            page.keyboard.press("Shift+Enter")  # and wait, since an error drops the queued cells
+            page.wait_for_function(
+                "panel.content.widgets.every(x => x.model.executionState != 'running')"
+            )
         expect(page.get_by_text("○ your turn: one layer")).to_be_attached()
         assert not any(answer in str(browser.contents(page)) for answer in ("143.9", "image/png"))
         check = browser.go_to(page, index := index_of(cells, "# Add up the bytes"))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ci.tests.helpers.notebooks import NOTEBOOKS, exercises
-from lib.exercises import _EXERCISES, grade
+from lib.exercises import EXERCISES, grade
 
 from .mistakes import MISTAKES
 
@@ -53,7 +53,7 @@ def test_a_page_has_at_least_three_in_the_one_form(page):
 
 
 def test_the_pages_the_checker_and_the_mistakes_list_the_same_exercises():
-    assert list(FOUND) == list(_EXERCISES) == list(MISTAKES)
+    assert list(FOUND) == list(EXERCISES) == list(MISTAKES)
 
 
 @pytest.mark.parametrize("name", FOUND)
@@ -75,7 +75,7 @@ def test_each_mistake_is_refused_with_its_own_hint(name, verdict):
         said, _, hint = verdict(name, answer).partition(" Hint: ")
         assert said.startswith(f"✗ {name}: ") and phrase in hint, (phrase, said, hint)
         shown.add(hint)
-    assert shown == {hint.text for hint in [*_EXERCISES[name].hints, *_EXERCISES[name].over_budget]}
+    assert shown == {hint.text for hint in [*EXERCISES[name].hints, *EXERCISES[name].over_budget]}
 
 
 @pytest.mark.parametrize("name", FOUND)

@@ -95,16 +95,15 @@
   // jupyterlab-deck saves "active" as a setting, so every later JupyterLab would open as a slide.
   function keepDeckOutOfSettings({ settings }) {
     const [save, fetch] = [settings.save.bind(settings), settings.fetch.bind(settings)];
+    const active = /"active":\s*true/;
+    const theRest = (raw) => raw.replace(/^\s*\/\/.*$|"active":\s*\w+/gm, "").replace(/[\s,]/g, "");
     let unsaved;
     settings.save = async (id, raw) => {
-      if (id !== DECK_SETTINGS || !/^\{\s*"/.test(raw) || !raw.includes('"active"')) {
-        return save(id, raw);
-      }
+      if (id !== DECK_SETTINGS) return save(id, raw);
       unsaved = raw;
-      const { active, ...wanted } = JSON.parse(raw);
-      const { active: wasActive, ...stored } = (await fetch(id)).settings ?? {};
-      const differs = wasActive || JSON.stringify(wanted) !== JSON.stringify(stored);
-      if (differs) await save(id, JSON.stringify(wanted));
+      const stored = (await fetch(id)).raw || "{}";
+      if (theRest(raw) === theRest(stored) && !active.test(stored)) return;
+      await save(id, raw.replace(active, '"active": false'));
     };
     settings.fetch = async (id, ...rest) => {
       const plugin = await fetch(id, ...rest);
