@@ -25,10 +25,11 @@ _SCRIPTS = ROOT / "ci/tests/simulate/scripts"
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def _simulate(script: str, *arguments: object) -> tuple[dict[str, Any], float, int]:
+def _simulate(script: str, *arguments: object, cards: int = 1) -> tuple[dict[str, Any], float, int]:
     """The command's figures, its seconds from start to end, and its peak resident bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        command = ["-m", "lib.simulate", "--card=A100", "--json=figures.json", _SCRIPTS / script]
+        card = ["--card=A100"] if cards == 1 else ["--card=H100", f"--cards={cards}"]
+        command = ["-m", "lib.simulate", *card, "--json=figures.json", _SCRIPTS / script]
         start, quiet = time.perf_counter(), subprocess.DEVNULL
         words = [str(each) for each in (sys.executable, *command, *arguments)]
         process = subprocess.Popen(words, cwd=folder, stdout=quiet, stderr=quiet)
@@ -63,6 +64,8 @@ def _cost() -> None:
         ]:
             runs = sorted(_simulate(script, *arguments())[1:] for _ in range(3))
             print(f"| {name} | {runs[1][0]:.1f} | {runs[1][1] / 1e6:.0f} |", flush=True)
+    seconds, resident = sorted(_simulate("sharded.py", cards=512)[1:] for _ in range(3))[1]
+    print(f"| Llama 3 70B, FSDP2 on 512 H100s | {seconds:.1f} | {resident / 1e6:.0f} |", flush=True)
 
 
 def _compiled() -> None:

@@ -158,25 +158,6 @@ class TestGivingTheClass:
         assert browser.active(page) == index
 
 
-def test_a_link_leaves_the_deck_and_a_reload_returns_to_it_and_no_setting_is_saved(
-    page, root, home
-):
-    index = index_of(nbformat.read(root / PAGES[0], 4).cells, "[07](07_")
-    is_a_deck, current = "!!document.body.dataset.jpDeckMode", "jupyterapp.shell.currentWidget"
-    with browser.notebook(page, PAGES[0]):
-        page.get_by_title("Toggle Deck").click()
-        browser.go_to(page, index).get_by_role("link", name="07", exact=True).click()
-        page.wait_for_function(f"{current}.context.path == {PAGES[7]!r} && !{is_a_deck}")
-        page.evaluate(f"{current}.context.ready.then(() => {current}.dispose())")
-        with browser.presenting(page):
-            assert browser.active(page) == index
-            page.reload()
-            page.wait_for_function(f"{is_a_deck} && {current}.content.activeCellIndex == {index}")
-            page.evaluate(f"window.panel = {current}; null")
-            settings = [path.read_text() for path in home.rglob("*.jupyterlab-settings")]
-            assert not any('"active"' in each for each in settings)
-
-
 def test_a_widget_runs_after_the_set_up_cell_alone_and_follows_what_is_typed(page, root):
     cells = nbformat.read(root / PAGES[1], 4).cells
     with browser.notebook(page, PAGES[1], kernel=True), browser.presenting(page):
@@ -260,3 +241,23 @@ def test_going_past_a_blank_shows_no_answer_and_a_click_unfolds_no_check(page, r
         check.locator(".jp-InputPlaceholder").click()
         assert browser.active(page) == index
         expect(check.locator(".cm-content")).to_be_hidden()
+
+
+def test_a_link_leaves_the_deck_and_a_reload_returns_to_it_and_no_setting_is_saved(
+    page, root, home
+):
+    """It comes last: for some seconds after a reload, JupyterLab may open its pages again."""
+    index = index_of(nbformat.read(root / PAGES[0], 4).cells, "[07](07_")
+    is_a_deck, current = "!!document.body.dataset.jpDeckMode", "jupyterapp.shell.currentWidget"
+    with browser.notebook(page, PAGES[0]):
+        page.get_by_title("Toggle Deck").click()
+        browser.go_to(page, index).get_by_role("link", name="07", exact=True).click()
+        page.wait_for_function(f"{current}.context.path == {PAGES[7]!r} && !{is_a_deck}")
+        page.evaluate(f"{current}.context.ready.then(() => {current}.dispose())")
+        with browser.presenting(page):
+            assert browser.active(page) == index
+            page.reload()
+            page.wait_for_function(f"{is_a_deck} && {current}.content.activeCellIndex == {index}")
+            page.evaluate(f"window.panel = {current}; null")
+            settings = [path.read_text() for path in home.rglob("*.jupyterlab-settings")]
+            assert not any('"active"' in each for each in settings)

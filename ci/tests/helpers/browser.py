@@ -82,10 +82,7 @@ def notebook(page, path, kernel=False):
     try:
         yield
     finally:
-        page.evaluate(  # all of them, since a reload may bring back one that had just been closed
-            """Promise.all([...jupyterapp.shell.widgets('main')].map(
-                each => each.sessionContext?.shutdown().then(() => each.dispose())))"""
-        )
+        page.evaluate("panel.sessionContext.shutdown().then(() => panel.dispose())")
 
 
 def run_all(page):
