@@ -321,3 +321,19 @@ def test_adapters_that_peft_keeps_in_16_bits():
     step = lambda: peft.get_peft_model(make_model(), lora, autocast_adapter_dtype=False), *rest  # noqa: E731
     report = account(*step)
     assert report.at_peak["parameters"] == 2 * report.parameters
+
+
+def test_a_model_on_the_meta_device_counts_as_any_other():
+    def tied(device):
+        model = nn.Sequential(*(nn.Linear(300, 300, device=device) for _ in range(2)))
+        model[1].weight = model[0].weight
+        model[0].bias.requires_grad_(False)
+        return model
+
+    older = tied("meta")
+    on_cpu, *on_meta = (
+        account(make_model, lambda: torch.randn(8, 300), squares)
+        for make_model in (partial(tied, "cpu"), partial(tied, "meta"), lambda: older)
+    )
+    assert all((each.parameters, each.at_peak) == (90_600, on_cpu.at_peak) for each in on_meta)
+    assert all(p.is_meta for p in older.parameters())

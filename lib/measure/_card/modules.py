@@ -35,6 +35,7 @@ class Modules:
         self.names = WeakIdKeyDictionary()  # of each module, within its model
         self.of_parameter = WeakIdKeyDictionary()  # the name of its module
         self._moved, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._stand_ins = WeakIdKeyDictionary()  # for parameters whose data cannot be replaced
         self.repeats: Repeats | None = None
 
     @property
@@ -64,8 +65,10 @@ class Modules:
             twin = simulation.host.twin(x, PARAMETERS, whole=True)
             if not isinstance(x, nn.Parameter):
                 return twin
-            simulation.originals.set_aside(x)
             with torch._C.DisableTorchFunction():
+                if not torch._has_compatible_shallow_copy_type(x, twin):  # such as one on meta
+                    return self._stand_ins.setdefault(x, nn.Parameter(twin, x.requires_grad))
+                simulation.originals.set_aside(x)
                 x.grad, x.data = None, twin
             return x
 

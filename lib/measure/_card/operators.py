@@ -138,7 +138,8 @@ class Operators:
         if (device and device.type == "meta") or any(x.is_meta for x in tensors):
             to_meta = with_each_tensor(lambda x: torch.empty_like(x, device="meta"), args)
             return args[0] if op._schema.is_mutable else op(*to_meta, **kwargs)
-        if 0 < on_card < len(tensors):
+        on_a_real_card = simulation.for_account and not all(x.is_cpu for x in tensors)
+        if 0 < on_card < len(tensors) and not on_a_real_card:
             _require_one_device(op, args, tensors)
         to_card = device == CARD if device else on_card > 0
         simulation.effects += on_card > 0 and not to_card
