@@ -35,7 +35,10 @@ def _simulate(script: str, *arguments: object, cards: int = 1) -> tuple[dict[str
         process = subprocess.Popen(words, cwd=folder, stdout=quiet, stderr=quiet)
         resident = os.wait4(process.pid, 0)[2].ru_maxrss * _BYTES_PER_UNIT
         seconds = time.perf_counter() - start
-        return json.loads(Path(folder, "figures.json").read_bytes()), seconds, resident
+        figures = json.loads(Path(folder, "figures.json").read_bytes())
+    if figures["verdict"] == "cannot tell":
+        sys.exit(f"{script} failed: {figures['reason']}")
+    return figures, seconds, resident
 
 
 def _published() -> None:

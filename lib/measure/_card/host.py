@@ -1,5 +1,7 @@
 """The host is real, except for tensors that would fill a laptop's memory. Those have no values."""
 
+import mmap
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from lib.kinds import ACTIVATIONS, PARAMETERS
 from lib.measure._card import lines, placeholder, values
+from lib.measure._card.replacements import replaces
 from lib.measure._card.shapes import outcome_of
 from lib.measure._card.tensors import (
     Contents,
@@ -28,6 +31,7 @@ SMALL = 2**14  # elements. A tensor up to this size is always real
 _LARGEST = 2**28
 _WEIGHT_BYTES = 10**8  # of the larger weights, in all
 _BUILDERS = {"_apply", "from_pretrained", "load_state_dict", "deepcopy"}
+_MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
 
 
 class Host:
@@ -140,3 +144,13 @@ def _is_building_a_model() -> bool:
 
 def _is_a_modules(frame: Any) -> bool:
     return isinstance(frame.f_locals.get("self"), torch.nn.Module)
+
+
+@replaces(torch.UntypedStorage, "from_file")
+def _map(_: object, original: Any, filename: str, shared: bool = False, nbytes: int = 0) -> Any:
+    """Linux would refuse a checkpoint that is larger than the memory, in case all of it changed."""
+    if sys.platform != "linux" or shared or not nbytes:
+        return original(filename, shared, nbytes)
+    with open(filename, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()

@@ -2,7 +2,9 @@
 
 import pickle
 import re
+import sys
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -139,3 +141,14 @@ with simulated_card():
 def test_a_7b_model_takes_none_of_the_hosts_memory(tmp_path):
     run = python("-c", SEVEN_BILLION, write_llama(tmp_path))
     assert run.stdout.split() == ["True", "27"] * 3, run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_a_checkpoint_may_be_larger_than_the_hosts_memory(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    vocab = (psutil.virtual_memory().total + psutil.swap_memory().total) // 8192
+    write_llama(tmp_path, num_hidden_layers=1, vocab_size=vocab)  # twice what the host has
+    with simulated_card():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.lm_head.weight.shape == (vocab, 4096)
