@@ -1,5 +1,6 @@
 // Search that leads to the words that were asked for, and a few things that a phone needs.
-addEventListener("DOMContentLoaded", () => {
+// It listens on the document, so that it runs before the search starts.
+document.addEventListener("DOMContentLoaded", () => {
   const all = (selector, within = document) => [...within.querySelectorAll(selector)];
   const asked = new URLSearchParams(location.search);
 
@@ -16,7 +17,7 @@ addEventListener("DOMContentLoaded", () => {
 
   // On a page that search has led to. A match as it was typed beats one in another letter case.
   const words = (asked.get("find") ?? "").split(/\s+/).filter(Boolean);
-  const article = document.querySelector("article");
+  const article = document.querySelector("article") ?? document.body; // the search page has none
   words.forEach((word) => _highlightText(article, word.toLowerCase(), "highlighted"));
   const marks = all(".highlighted", article).filter((mark) => mark.checkVisibility());
   const best = marks.find((mark) => words.includes(mark.textContent)) ?? marks[0];

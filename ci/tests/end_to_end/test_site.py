@@ -56,7 +56,7 @@ def test_a_notebook_has_maths_a_still_folded_solutions_and_a_download(page, site
     page.set_viewport_size(DESKTOP)
     page.goto((site / "index.html").as_uri())
     page.locator(".bd-sidebar-primary").get_by_role("link", name="01 · Tensors").click()
-    expect(page.locator("math mfrac").first).to_be_visible()
+    expect(page.locator("math msup").first).to_be_visible()
     expect(page.get_by_text("1/3 in each dtype")).to_contain_text("0.333984375")
     expect((solution := page.locator("article details").first).locator("pre")).to_be_hidden()
     solution.locator("summary").click()
