@@ -5,7 +5,10 @@ that asks not to be compared. Here each of those fails, and only values marked b
 are masked. With `--again`, each page's cells then run again, in another order.
 """
 
-from collections.abc import Generator
+import re
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
 
 import pytest
 from nbval.plugin import IPyNbCell, IPyNbFile
@@ -15,6 +18,8 @@ from ci.notebooks.again import cells_to_run_again
 from ci.notebooks.teaching_cells import difference_from_lib
 
 MACHINE_VALUE = "‹[^‹›\n]*›"
+# torch logs this on a machine that has CUDA's toolkit and no GPU.
+_NO_GPU = re.compile(r".*cpp_extension.*No CUDA runtime is found.*\n")
 without_forced_tf32()  # before torch is imported, here or in a kernel
 
 
@@ -58,9 +63,15 @@ def pytest_make_collect_report(
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if isinstance(item, IPyNbCell) and item.options["skip"]:
         item.raise_cell_error("A cell of the lecture may not be skipped.")
+    if isinstance(item, IPyNbCell):
+        item.compare_outputs = partial(_compare, item.compare_outputs)
     yield
     if isinstance(item, IPyNbCell) and (problem := _problem(item)):
         item.raise_cell_error(problem)
+
+
+def _compare(compare: Callable[..., bool], fresh: list[Any], stored: list[Any]) -> bool:
+    return compare([x for x in fresh if not _NO_GPU.fullmatch(x.get("text", ""))], stored)
 
 
 def _problem(item: IPyNbCell) -> str | None:

@@ -98,8 +98,9 @@ def estimate_serving(
     }
     tensors, total = sum(ledger.values()), datasheet.total_memory_bytes(card)
     room = (total - datasheet.CONTEXT_BYTES) / _MARGIN - weights - in_prefill
+    except_for = " but for the embedding and the head" if weight_bits < 16 else ""
     assumptions = (
-        f"Assumes {parameters_text(shape)}, {weight_bits}-bit weights but for the tables, "
+        f"Assumes {parameters_text(shape)}, {weight_bits}-bit weights{except_for}, "
         "a full 16-bit KV cache that is allocated once, one prompt at a time, "
         "and no stored attention scores"
     )
