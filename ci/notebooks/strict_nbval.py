@@ -64,7 +64,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if isinstance(item, IPyNbCell) and item.options["skip"]:
         item.raise_cell_error("A cell of the lecture may not be skipped.")
     if isinstance(item, IPyNbCell):
-        item.compare_outputs = partial(_compare, item.compare_outputs)
+        item.compare_outputs = partial(_compare, item.compare_outputs)  # type: ignore[method-assign]
     yield
     if isinstance(item, IPyNbCell) and (problem := _problem(item)):
         item.raise_cell_error(problem)
