@@ -141,7 +141,8 @@ def test_a_card_without_flash_attention_stores_the_scores_of_shared_heads():
         return sum(estimate(model, card=card, cards=1, context=4096).ledger.values())
 
     scores = 30 * 9 * 4096**2 * 4
-    assert needed("smollm2-135m", "Tesla T4") > needed("smollm2-135m", "NVIDIA L4") + scores
+    more = needed("smollm2-135m", "Tesla T4") - needed("smollm2-135m", "NVIDIA L4")
+    assert more == 0 if torch.__version__ >= "2.14" else more > scores
     assert needed("llama-2-7b", "Tesla T4") == needed("llama-2-7b", "NVIDIA L4")
     assert "ZeRO-3" in repr(estimate())
 

@@ -57,6 +57,7 @@ def test_a_16_gb_card_has_less(allocated_gb, reserved_gb, verdict):
     assert (result.verdict, result.fits) == (verdict, verdict == "fits") and verdict in str(result)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="shared heads need no flash attention")
 def test_a_trace_that_needs_flash_attention_is_refused_for_a_card_without_it():
     def trace(kv_heads, **options):
         step = steps.transformer(replace(steps.SMALL, kv_heads=kv_heads), batch=1, context=2048)
