@@ -50,6 +50,9 @@ def _problem(cell: NotebookNode, about: Any) -> str:
     for key in cell.metadata.keys() - set(_KEYS):
         if meant := difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.7):
             return f'has "{key}" in its metadata. Is that "{meant[0]}"?'
+    for tag in set(cell.metadata.get("tags", [])) - {"solution"}:
+        if difflib.get_close_matches(tag.lower(), ["solution"], cutoff=0.75):
+            return f'has the tag "{tag}". Is that "solution"?'
     if about is cell.metadata:
         return _problem_with(about)
     if cell.cell_type == "code":

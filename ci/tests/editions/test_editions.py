@@ -137,7 +137,8 @@ def test_the_guides_own_exercise_is_folded_in_a_workbook_and_has_its_points(expo
         ({"exercise": "cube(x)"}, ["solution"], 'needs "cases"'),
         (CUBE | {"exercise": "qube(x)"}, ["solution"], "does not define qube"),
         (CUBE | {"cases": [{"x": 2}]}, ["solution"], 'needs "cases"'),
-        (CUBE, ["soluton"], 'needs the tag "solution"'),
+        (CUBE, ["soluton"], 'Is that "solution"'),
+        (CUBE, [], 'needs the tag "solution"'),
     ],
 )
 def test_an_exercise_that_is_marked_wrongly_is_an_error(export, tmp_path, metadata, tags, message):
@@ -145,3 +146,14 @@ def test_an_exercise_that_is_marked_wrongly_is_an_error(export, tmp_path, metada
     with pytest.raises(SystemExit, match=message):
         export("--workbook")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_solution_in_code_with_a_misspelt_tag_is_an_error(export, tmp_path):
+    page = nbformat.read(path := tmp_path / "notebooks" / NOTEBOOKS[1].name, 4)
+    page.cells += [
+        new_markdown_cell("### Exercise · A cube", metadata=CUBE),
+        new_code_cell("def cube(x):\n    return x**3", metadata={"tags": ["Solutions"]}),
+    ]
+    nbformat.write(page, path)
+    with pytest.raises(SystemExit, match='Is that "solution"'):
+        export("--workbook")
