@@ -126,7 +126,7 @@ class _Installation:
 
     def rebind(self, swaps: dict[Any, Any]) -> None:
         """Change the names that `from torch.cuda import ...` has made, in a module or notebook."""
-        kinds = {FunctionType, BuiltinFunctionType, type}  # which hash by their identity
+        kinds = {FunctionType, BuiltinFunctionType, type, type(_either)}  # which hash by their identity
         for name, module in list(sys.modules.items()) if swaps else []:
             names = vars(module) if type(module) is ModuleType else {}
             if name == "__main__" or str(names.get("__file__")).endswith(".py"):

@@ -110,7 +110,7 @@ def describe_fsdps_buffers(simulation: Simulation, op: Any, args: Any, kwargs: A
     """FSDP2's own operators copy to and from the buffers of its collectives."""
     if op._opname == "split_with_sizes_copy":
         _label(simulation, [args[0], *kwargs["out"]], GATHERED)
-    elif op._opname == "chunk_cat":
+    elif op._opname.startswith("chunk_cat"):
         _label(simulation, args[0], GRADIENTS)
         _label(simulation, [kwargs["out"]], BUCKETS)
 

@@ -47,10 +47,6 @@ class CardMode(Watch):
     def passes_on_fakes(self) -> bool:
         return False  # it must first give them the card's device
 
-    def inside(self, op: Any) -> DispatchKey | None:
-        """FSDP2's operators are written in Python, so we run them and see what they call."""
-        return DispatchKey.CPU if op.namespace == "fsdp" else super().inside(op)
-
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "fsdp":
             collectives.describe_fsdps_buffers(self._simulation, op, args, kwargs)
@@ -104,6 +100,8 @@ class _Operators:
                 self._simulation.recorder.add_view(op)
             return result
         tensors = tensors_in([args, *kwargs.values()] if kwargs else args)
+        if op.namespace == "fsdp":
+            collectives.describe_fsdps_buffers(self._simulation, op, args, kwargs)
         if op.namespace in collectives.NAMESPACES:
             make_results = partial(self._on_either_device, op, args, kwargs, tensors)
             return collectives.run(self._simulation, op, args, kwargs, make_results)

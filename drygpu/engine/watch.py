@@ -18,6 +18,7 @@ from drygpu.rules.rule import rule_for
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 OnResize = Callable[[torch.UntypedStorage], None]
 FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_KEYS_OF_COMPOSITES = "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CPU"
 
 
 @cache
@@ -31,7 +32,10 @@ def _inside(op: Any) -> DispatchKey | None:
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     if has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "MPS"))):
         return DispatchKey.CompositeImplicitAutograd
-    return getattr(DispatchKey, rule_for(op).opens_with, None)
+    if rule_for(op).only_calls_others:
+        # Calling a key that has no kernel crashes the process, and the key depends on the version.
+        return next((getattr(DispatchKey, key) for key in _KEYS_OF_COMPOSITES if has(key)), None)
+    return None
 
 
 @cache
@@ -62,7 +66,7 @@ class Watch(TorchDispatchMode):
         if torch._C._get_dispatch_mode(FAKE_MODE) and self.passes_on_fakes():
             return func(*args, **kwargs or {})
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
-        key = self.inside(func)
+        key = _inside(func)
         if key and not any(getattr(arg, "is_nested", False) for arg in args):
             with self:
                 return self.open_up(func, key, args, kwargs or {})
@@ -84,9 +88,6 @@ class Watch(TorchDispatchMode):
             sys.modules.get("torch.distributed.tensor._sharding_prop"), "__dict__", 0
         )
         return any(frame.f_globals is dtensors for frame in lines.frames())
-
-    def inside(self, op: Any) -> DispatchKey | None:
-        return _inside(op)
 
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
         if key != DispatchKey.CompositeImplicitAutograd or not _may_need_casts(op):

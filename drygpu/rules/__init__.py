@@ -11,6 +11,7 @@ collectives   The bytes that each exchange between ranks sends.
 
 from drygpu.rules import (  # noqa: F401  (importing a file adds its entries)
     attention,
+    collectives,
     convolution,
     creation,
     elementwise,

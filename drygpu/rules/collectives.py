@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from drygpu.rules.arguments import tensors_in
+from drygpu.rules.rule import entry
 from drygpu.trace import CARDS_IN_A_MACHINE, Collective
 
 _NAMESPACES = "c10d", "_c10d_functional", "_dtensor"
@@ -71,3 +72,13 @@ class Exchange:
         if len(self.inputs) > 1:
             return [x.nbytes for x in self.inputs]
         return self.named.get("input_split_sizes") or []
+
+
+# FSDP2's operators copy to and from the buffers of its collectives. Most are written in Python.
+entry(
+    """fsdp::all_gather_copy_in fsdp::split_with_sizes_copy fsdp::chunk_cat fsdp::copy_
+    fsdp::record_grad_output_stream""",
+    only_calls_others=True,
+)
+# From torch 2.16, this one is a single CUDA kernel that casts as it copies, with no temporaries.
+entry("fsdp::chunk_cat_mixed_dtype", meta=lambda *_, **__: None)

@@ -76,4 +76,4 @@ entry(
     _mps_convolution_transpose mps_convolution_transpose_backward""",
     flops=_flops,
 )
-entry("conv_tbc", opens_with="CompositeExplicitAutograd")  # it only calls matmuls
+entry("conv_tbc", only_calls_others=True)  # it only calls matmuls

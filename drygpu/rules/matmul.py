@@ -76,8 +76,8 @@ entry("_scaled_mm _scaled_mm_v2", flops=_matmul, least_capability=(8, 9))
 entry("addr", flops=lambda call: 2 * call.result.numel())
 entry("_foreach_mm", flops=lambda call: sum(map(_product, call["self"], call["mat2"])))
 # These have a gradient of their own, so torch shows them whole, but they only call matmuls.
-entry("_trilinear", opens_with="CompositeExplicitAutogradNonFunctional")
-entry("_euclidean_dist", opens_with="CompositeExplicitAutograd")
+entry("_trilinear", only_calls_others=True)
+entry("_euclidean_dist", only_calls_others=True)
 
 
 def _grouped(call: Call) -> int:

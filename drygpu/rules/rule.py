@@ -75,7 +75,7 @@ class Rule:
     on_cuda: Callable[..., Any] | None = None
     instead: Callable[..., Any] | None = None  # the same, with either device's kernels
     meta: Callable[..., Any] | None = None  # in place of a meta kernel that is missing or wrong
-    opens_with: str = ""  # the dispatch key under which it only calls other operators
+    only_calls_others: bool = False  # so we run its kernel, and record the operators inside it
     only_metadata: bool = False  # it touches no values, so its real kernel can run
     one_dtype: bool = False  # the real kernel refuses a mixture, and the meta kernel does not
     mixes_devices: bool = False  # some of its tensors may be on the host

@@ -27,11 +27,12 @@ from torch._C._dynamo.eval_frame import (
 )
 from torch._dynamo import exc, pgo
 from torch._dynamo.types import ConvertFrameReturn
+from torch.utils import _triton
 from torch.utils._pytree import tree_leaves
 
 from drygpu import lines, patches
 from drygpu.engine.context import THREAD
-from drygpu.engine.simulation import Simulation, even_in_the_compiler
+from drygpu.engine.simulation import Simulation, even_in_the_compiler, replaces
 from drygpu.engine.tensors import CARD, contents_of
 from drygpu.patches import attribute
 from drygpu.rules.arguments import tensors_in
@@ -126,6 +127,21 @@ def _graph_break(
         passes_a_call_on = re.search(r"\b(func|original)\(", frame.line or "")
         if lines.is_ours(frame.filename) and not passes_a_call_on:
             _doubt(simulation, error)
+
+
+_TRITON_PROBES = [name for name, value in vars(_triton).items() if hasattr(value, "cache_clear")]
+
+
+@replaces("torch.utils._triton", " ".join(_TRITON_PROBES))
+def _probe_for_triton(simulation: Simulation, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Let torch's questions about Triton see the real machine, since it remembers the answers.
+
+    The one exception is `has_triton`, by which libraries choose their kernels for a GPU.
+    """
+    if original.__name__ == "has_triton" and simulation.card:
+        return _triton.has_triton_package()
+    with attribute(THREAD, "in_the_compiler", True):
+        return original(*args, **kwargs)
 
 
 @_replaces("torch._subclasses.fake_tensor:FakeTensorConverter", "from_real_tensor")

@@ -14,7 +14,9 @@ _CUDA, _ACCELERATOR = "torch.cuda", "torch.accelerator"
 
 
 class _OnTheCard:
-    device, device_index = CUDA, 0
+    device = CUDA
+    device_index = 0
+    device_type = 1  # c10::DeviceType::CUDA
 
     def __init__(self, simulation: Simulation) -> None:
         self._token = simulation.token

@@ -18,7 +18,9 @@ _Stream = Float[Tensor, "batch token width"]
 
 class _WrittenOutLayerNorm(nn.LayerNorm):
     def forward(self, x: _Stream) -> _Stream:
-        centred = x - x.mean(-1, keepdim=True)
+        # Not `mean`, whose backward pass moves fewer bytes from torch 2.16 on: the notebooks quote
+        # this model's figures, which must not depend on the version.
+        centred = x - x.sum(-1, keepdim=True) / _WIDTH
         variance = x.var(-1, keepdim=True, unbiased=False)
         return self.weight * (centred / (variance + self.eps).sqrt()) + self.bias
 

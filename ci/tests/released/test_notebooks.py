@@ -13,7 +13,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from ci.tests.helpers.notebooks import EMPTY_THE_KERNEL, NOTEBOOKS
 from ci.venvs import ROOT
 
-RELEASE = "1536317"
+RELEASE = "b98e831"
 
 
 def git(*arguments):
