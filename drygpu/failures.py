@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 import torch
 
 from drygpu import lines
+from drygpu.bypass import undisguised
 from drygpu.engine import functions, operators, placeholder
 from drygpu.engine.simulation import Simulation
 from drygpu.engine.tensors import contents_of
@@ -23,26 +24,27 @@ def shorten_traceback(error: BaseException) -> None:
 
     Then it ends at the line that made the mistake. A fault of our own keeps its frames.
     """
-    entries, entry = [], error.__traceback__
+    entries = []
+    entry = error.__traceback__
     while entry:
         entries.append(entry)
         entry = entry.tb_next
-    theirs = [n for n, each in enumerate(entries) if not lines.is_plumbing(each.tb_frame)]
+    theirs = [n for n, level in enumerate(entries) if not lines.is_plumbing(level.tb_frame)]
     if not theirs:
         return
-    below = [_file(each) for each in entries[theirs[-1] + 1 :]]
+    below = [_file(level) for level in entries[theirs[-1] + 1 :]]
     if below and lines.is_ours(below[-1]) and not isinstance(error, (*_MISTAKES, OSError)):
         return
-    is_a_mistake = isinstance(error, TraceError) or any(each in _OPERATORS for each in below)
+    is_a_mistake = isinstance(error, TraceError) or any(file in _OPERATORS for file in below)
 
     def is_shown(file: str) -> bool:
         is_torchs = lines.is_torchs(file) or file == contextlib.__file__
         return not (lines.is_ours(file) or (is_a_mistake and is_torchs))
 
     # The first entry stays, because whoever is handling the error holds it already.
-    kept = [entries[0], *(each for each in entries[1:] if is_shown(_file(each)))]
-    for each, following in zip(kept, [*kept[1:], None], strict=True):
-        each.tb_next = following
+    kept = [entries[0], *(level for level in entries[1:] if is_shown(_file(level)))]
+    for level, following in zip(kept, [*kept[1:], None], strict=True):
+        level.tb_next = following
     if earlier := error.__cause__ or error.__context__:
         frames = traceback.walk_tb(earlier.__traceback__)
         if is_a_mistake and all(lines.is_plumbing(frame) for frame, _ in frames):
@@ -56,33 +58,37 @@ def _file(entry: TracebackType) -> str:
 
 
 def placeholder_behind(simulation: Simulation, error: BaseException) -> str:
-    """A sentence, if the message shows a placeholder, or the library that raised it has one."""
-    if not simulation.placeholders or isinstance(error, TraceError | torch.OutOfMemoryError):
+    """A sentence that blames a placeholder, if the error's message or its library has one."""
+    if not simulation.findings.placeholders or isinstance(
+        error, TraceError | torch.OutOfMemoryError
+    ):
         return ""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    users = [n for n, each in enumerate(frames) if lines.is_the_users(each.f_code.co_filename)]
+    users = [n for n, frame in enumerate(frames) if lines.is_the_users(frame.f_code.co_filename)]
     inside = frames[users[-1] + 1 :] if users else frames
-    held = [x for each in inside if each.f_locals is not each.f_globals for x in _variables(each)]
+    held = [
+        x for frame in inside if frame.f_locals is not frame.f_globals for x in _variables(frame)
+    ]
     if not (_SHOWS_A_PLACEHOLDER.search(str(error)) or any(map(_has_a_placeholder, held))):
         return ""
     return (
         "The likely cause is a placeholder, so a real run may not fail here. The card has no "
-        f"values: the code read one at {simulation.last_placeholder}, and got NaN, or 0 for an "
-        "integer."
+        f"values: the code read one at {simulation.findings.last_placeholder}, and got NaN, or "
+        "0 for an integer."
     )
 
 
 def _variables(frame: FrameType) -> list[object]:
-    """With what is directly inside its lists and dictionaries, which is where *args are."""
+    """A frame's variables, and what is directly inside its lists and dicts, such as *args."""
     found = list(frame.f_locals.values())
-    for each in found[:]:
-        if type(each) in (list, tuple, dict):
-            found += each.values() if type(each) is dict else each
+    for variable in found[:]:
+        if type(variable) in (list, tuple, dict):
+            found += variable.values() if type(variable) is dict else variable
     return found
 
 
 def _has_a_placeholder(value: object) -> bool:
     if type(value) is torch.Tensor and value.dtype in (torch.float32, torch.float64):
-        with contextlib.suppress(Exception), torch._C.DisableTorchFunction():  # it may be sparse
+        with contextlib.suppress(Exception), undisguised():  # it may be sparse
             value = None if contents_of(value) else value.detach().numpy()
     return placeholder.is_in(value)

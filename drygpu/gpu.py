@@ -1,4 +1,4 @@
-"""The `with` block: what entering and leaving a simulated card does to this process."""
+"""What entering and leaving a simulated GPU does to this process."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,46 +6,52 @@ from typing import Any
 
 import torch
 
-import drygpu.files.python  # noqa: F401  (for its stand-ins)
 from drygpu import failures, patches
+from drygpu.cards import Card
 from drygpu.engine.context import THREAD
 from drygpu.engine.functions import CudaMode
-from drygpu.engine.interrupts import safe_interrupts
 from drygpu.engine.operators import CardMode
 from drygpu.engine.settings import Settings
 from drygpu.engine.simulation import Simulation
 from drygpu.engine.tensors import NO_VALUES
 from drygpu.engine.watch import SEEING_RESIZES
-from drygpu.files.diversion import diverting_this_thread
-from drygpu.standins import features, unsupported
-from drygpu.trace import CardFigures, Trace, TraceError
+from drygpu.files import diversion, guard
+from drygpu.interrupts import safe_interrupts
+from drygpu.standins import afterwards, features, unsupported
+from drygpu.trace import Trace, TraceError
 
 
 class Gpu:
     def __init__(
         self,
-        card: CardFigures | None,
+        card: Card | None,
         cards: int | None = None,
         can_fill_up: bool = True,
-        diverts_files: bool = True,
+        allows_network: bool = False,
     ) -> None:
-        """See Simulation. Only a client that diverts the whole process's files may do without."""
+        """The first three arguments are those of `Simulation`."""
         features.load()
         self.simulation = Simulation(card, cards, can_fill_up)
         self.simulation.function_modes.append(CudaMode(self.simulation))
-        self._diverts_files, self._settings, self._undo = diverts_files, Settings(), ExitStack()
+        # The command protects its whole process before it makes a GPU. A block must do so itself.
+        of_the_process = diversion.of_the_process()
+        self._protects_its_thread = of_the_process is None
+        self._diversion = of_the_process or guard.for_a_block(allows_network)
+        self._settings = Settings()
+        self._undo = ExitStack()
 
     def __enter__(self) -> Simulation:
         if THREAD.simulation:
             raise TraceError("A simulated card is in use already. Leave its block first.")
         simulation = self.simulation
-        simulation.refused = ""
+        simulation.findings.refused = ""
         with ExitStack() as undo:
             undo.enter_context(safe_interrupts())
-            undo.enter_context(patches.INSTALLED)
+            if self._protects_its_thread:
+                afterwards.guard_saves()
+                undo.enter_context(guard.protecting_this_thread(self._diversion))
+            undo.enter_context(patches.SIMULATION)
             undo.enter_context(SEEING_RESIZES)
-            if self._diverts_files:
-                undo.enter_context(diverting_this_thread(self._why_its_files_are_not_real))
             undo.enter_context(_simulating(simulation))
             THREAD.uses_the_card = True  # another thread does once it has run an operator there
             undo.enter_context(simulation.originals.swapped())
@@ -56,16 +62,16 @@ class Gpu:
         return simulation
 
     def __exit__(self, *exception: Any) -> None:
-        self._note_unexpected_libraries()
+        self._add_notes()
         self._undo.__exit__(*exception)
 
     def leave_the_users_block(self, kind: Any, error: BaseException | None, stack: Any) -> None:
-        """As `__exit__`, for a block whose errors the user will read."""
+        """Leave the block as `__exit__` does, and make any error easy for the user to read."""
         self.__exit__(kind, error, stack)
         if not isinstance(error, Exception):
             return
         if refusal := unsupported.refusal_behind(error):
-            self.simulation.refused = str(refusal)
+            self.simulation.findings.refused = str(refusal)
             raise refusal from None
         if cause := failures.placeholder_behind(self.simulation, error):
             error.add_note(cause)
@@ -73,25 +79,18 @@ class Gpu:
 
     @contextmanager
     def in_another_thread(self) -> Iterator[None]:
-        """Let this thread use the card too, while the block is entered in the first one."""
+        """Let this thread use the GPU too, while the block is entered in the first one."""
         with _simulating(self.simulation), _modes(self.simulation):
             yield
 
     def trace(self) -> Trace:
         if THREAD.simulation is self.simulation:
-            self._note_unexpected_libraries()
+            self._add_notes()
         return self.simulation.trace()
 
-    def _note_unexpected_libraries(self) -> None:
-        self.simulation.notes |= dict.fromkeys(features.unexpected_libraries())
-
-    def _why_its_files_are_not_real(self) -> str:
-        """An earlier block's placeholder may be written in this one, so that counts too."""
-        if self.simulation.has_saved_a_tensor:
-            return "a tensor was saved from the card, which has no values"
-        if self.simulation.has_timed_the_card:
-            return "the card was timed, and its times are only a forecast"
-        return "a value was read from the card, which has none" * bool(self.simulation.placeholders)
+    def _add_notes(self) -> None:
+        for sentence in [*features.unexpected_libraries(), *self._diversion.refused_requests]:
+            self.simulation.note(sentence)
 
 
 @contextmanager
@@ -101,7 +100,8 @@ def _simulating(simulation: Simulation) -> Iterator[None]:
         with torch._C._ExcludeDispatchKeyGuard(NO_VALUES):
             yield
     finally:
-        THREAD.simulation, THREAD.uses_the_card = None, False
+        THREAD.simulation = None
+        THREAD.uses_the_card = False
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    """Whether it is torch's, Python's or ours."""
+    """Whether a frame is torch's, Python's or ours."""
     return _whose(frame.f_code.co_filename) == _PLUMBING
 
 
@@ -91,7 +91,8 @@ def _short(filename: str, line: int) -> str:
 
 def explain(what: str) -> str:
     """The line that did `what`, with its source. For a library's line, the user's too."""
-    inner, users = users_frame(or_a_librarys=True), users_frame()
+    inner = users_frame(or_a_librarys=True)
+    users = users_frame()
     text = _with_its_source(inner.f_code.co_filename, inner.f_lineno, what)
     if inner is users:
         return text
@@ -101,9 +102,9 @@ def explain(what: str) -> str:
 def explain_error(error: BaseException, what: str) -> str:
     """The user's last line in the traceback, or else a library's first, which did `what`."""
     stack = traceback.extract_tb(error.__traceback__)
-    librarys = [each for each in stack if _whose(each.filename) == _LIBRARY]
+    librarys = [frame for frame in stack if _whose(frame.filename) == _LIBRARY]
     # A line with no source may be one that Python has generated, as it does for a dataclass.
-    users = [each for each in stack if is_the_users(each.filename) and each.line]
+    users = [frame for frame in stack if is_the_users(frame.filename) and frame.line]
     place = (users or librarys[:1] or stack)[-1]
     return _with_its_source(place.filename, place.lineno or 0, what)
 
@@ -113,4 +114,4 @@ def _with_its_source(filename: str, line: int, what: str) -> str:
 
 
 def is_in_compiled_code() -> bool:
-    return any(COMPILED_FOLDER in each.f_code.co_filename for each in frames())
+    return any(COMPILED_FOLDER in frame.f_code.co_filename for frame in frames())

@@ -1,7 +1,7 @@
 """Swap functions of torch, Python and other libraries for stand-ins, and put them back.
 
 A stand-in names its function in a string, such as "torch.nn:Module", so registering one imports
-nothing. It is swapped in once that module has been imported, and only while `INSTALLED` is entered.
+nothing. It is swapped in once that module has been imported, and only while its layer is entered.
 """
 
 import os
@@ -12,19 +12,22 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, reduce, wraps
 from importlib.machinery import ModuleSpec
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Setting = Callable[[], AbstractContextManager[object]]
+_Swaps = dict[Any, Any]  # what should stand in the place of each function
 
 
 class SharedSetting:
     """A setting of the whole process, which holds while any thread is in a `with` block of it."""
 
     def __init__(self, setting: _Setting) -> None:
-        self._setting, self._undo = setting, ExitStack()
-        self._lock, self._blocks = threading.Lock(), 0
+        self._setting = setting
+        self._undo = ExitStack()
+        self._lock = threading.Lock()
+        self._blocks = 0
 
     def __enter__(self) -> None:
         with self._lock:
@@ -45,46 +48,86 @@ class _StandIn(NamedTuple):
     when: Callable[[], Any]
 
 
-_STAND_INS: dict[str, list[_StandIn]] = defaultdict(list)  # by the module that they patch
-_installation: "_Installation | None" = None
-# The first function that each file of stand-ins could not find, by that file's module name.
-MISSING: dict[str, str] = {}
-# These get the name of each top-level package that is about to be imported.
-BEFORE_IMPORT: list[Callable[[str], object]] = []
-# Other changes to the whole process, which last as long as the stand-ins do. Add them first.
-WHILE_INSTALLED: list[_Setting] = []
+class Layer(SharedSetting):
+    """Stand-ins that are swapped in together, and stay while any thread has entered the layer."""
+
+    def __init__(self) -> None:
+        super().__init__(self._installed)
+        self.stand_ins: dict[str, list[_StandIn]] = defaultdict(list)  # by the module they patch
+        # Other changes to the whole process, which last as long as the stand-ins do.
+        self.settings: list[_Setting] = []
+        # These get the name of each top-level package that is about to be imported.
+        self.before_import: list[Callable[[str], object]] = []
+        # The functions that could not be found, each with the file that has its stand-in.
+        self.missing: dict[str, str] = {}
+        self._installation: _Installation | None = None
+
+    def replaces(
+        self, owner: str, names: str, when: Callable[[], Any]
+    ) -> Callable[[_Function], _Function]:
+        """Decorate a stand-in for the functions `names` of `owner`: a "module" or "module:Class".
+
+        Each call first asks `when()`. If that is None, as in a thread that simulates nothing, the
+        original runs. Otherwise the stand-in gets that answer, the original, and the arguments.
+        """
+        module, _, class_name = owner.partition(":")
+
+        def register(function: _Function) -> _Function:
+            for name in names.split():
+                path = f"{class_name}.{name}" if class_name else name
+                self._add(module, _StandIn(path, function, when))
+            return function
+
+        return register
+
+    def _add(self, module: str, stand_in: _StandIn) -> None:
+        self.stand_ins[module].append(stand_in)
+        installation = self._installation
+        if installation and module in installation.patched:
+            _rebind(installation.patch(module, [stand_in]))
+        elif installation and _has_been_imported(module):
+            _rebind(installation.patch(module, self.stand_ins[module]))
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        self.missing.clear()
+        with ExitStack() as undo:
+            installation = _Installation(self, undo)
+            undo.callback(_rebind, installation.originals)
+            swaps: _Swaps = {}
+            for module, stand_ins in self.stand_ins.items():
+                if _has_been_imported(module):
+                    swaps |= installation.patch(module, stand_ins)
+            _rebind(swaps)
+            for setting in self.settings:
+                undo.enter_context(setting())
+            sys.meta_path.insert(0, installation)
+            try:
+                self._installation = installation
+                yield
+            finally:
+                self._installation = None
+                sys.meta_path.remove(installation)
 
 
-def replaces(owner: str, names: str, when: Callable[[], Any]) -> Callable[[_Function], _Function]:
-    """Decorate a stand-in for the functions `names` of `owner`: a "module" or a "module:Class".
-
-    Each call first asks `when()`. If that is None, as in a thread that simulates nothing, the
-    original runs. Otherwise the stand-in gets that answer, the original, and then the arguments.
-    """
-    module, _, inner = owner.partition(":")
-
-    def register(function: _Function) -> _Function:
-        for name in names.split():
-            stand_in = _StandIn(f"{inner}.{name}".lstrip("."), function, when)
-            _STAND_INS[module].append(stand_in)
-            if _installation and module in _installation.patched:
-                _installation.rebind(_installation.patch(module, [stand_in]))
-            elif _installation and _has_been_imported(module):
-                _installation.rebind(_installation.patch(module, _STAND_INS[module]))
-        return function
-
-    return register
+# They are entered in this order, and left in the opposite one.
+LASTING = Layer()  # from the first block on, because its tensors outlive it
+GUARDS = Layer()  # for files and the network: until a block, and each thread it started, has ended
+SIMULATION = Layer()  # for torch and its libraries: during a block
 
 
 def _has_been_imported(name: str) -> bool:
-    """A module is in `sys.modules` from before its first line runs, with nothing to patch yet."""
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    return sys.modules.get(name) is not None and not getattr(spec, "_initializing", False)
+    """Whether a module has finished loading. It is in `sys.modules` from before its first line."""
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    return module is not None and not getattr(spec, "_initializing", False)
 
 
 @cache
 def _either(original: Callable[..., Any], stand_in: _StandIn) -> Callable[..., Any]:
-    _, function, when = stand_in
+    """The function that takes the original's place, and calls either that or the stand-in."""
+    function = stand_in.function
+    when = stand_in.when
 
     @wraps(original, updated=[] if isinstance(original, type) else ["__dict__"])
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -96,17 +139,33 @@ def _either(original: Callable[..., Any], stand_in: _StandIn) -> Callable[..., A
     return either
 
 
+def _rebind(swaps: _Swaps) -> None:
+    """Change the names that `from torch.cuda import ...` has made, in a module or a notebook."""
+    by_id = {id(old): new for old, new in swaps.items()}
+    if not by_id:
+        return
+    for module_name, module in list(sys.modules.items()):
+        names = vars(module) if type(module) is ModuleType else {}
+        is_python = module_name == "__main__" or str(names.get("__file__")).endswith(".py")
+        if is_python and not by_id.keys().isdisjoint(map(id, list(names.values()))):
+            for name, value in list(names.items()):
+                if id(value) in by_id:
+                    names[name] = by_id[id(value)]
+
+
 class _Installation:
-    """It is also a finder on `sys.meta_path`, so that it hears of each import."""
+    """A layer while it is entered. It is also on `sys.meta_path`, so that it hears of imports."""
 
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo, self.patched = undo, set[str]()
-        self.originals: dict[Any, Any] = {}  # of the modules' functions, by what replaced them
+    def __init__(self, layer: Layer, undo: ExitStack) -> None:
+        self.layer = layer
+        self._undo = undo
+        self.patched: set[str] = set()
+        self.originals: _Swaps = {}  # of the modules' functions, by what replaced them
 
-    def patch(self, module: str, stand_ins: list[_StandIn]) -> dict[Any, Any]:
-        """It returns what now stands for each function that other modules may have imported."""
+    def patch(self, module: str, stand_ins: list[_StandIn]) -> _Swaps:
+        """Swap in `stand_ins`, and return the swaps that other modules' imported names need."""
         self.patched.add(module)
-        swaps: dict[Any, Any] = {}
+        swaps: _Swaps = {}
         for stand_in in stand_ins:
             *classes, name = stand_in.path.split(".")
             try:
@@ -117,87 +176,63 @@ class _Installation:
                 either = _either(original, stand_in)
                 self._undo.enter_context(attribute(owner, name, either))
             except (AttributeError, TypeError):  # it is gone, or its class cannot be changed
-                MISSING.setdefault(stand_in.function.__module__, f"{module}.{stand_in.path}")
+                self.layer.missing[f"{module}.{stand_in.path}"] = stand_in.function.__module__
                 continue
             if not classes:
-                first = self.originals[either] = self.originals.get(original, original)
-                swaps[original] = swaps[first] = either
+                first = self.originals.get(original, original)  # it may have two stand-ins
+                self.originals[either] = first
+                swaps[original] = either
+                swaps[first] = either
         return swaps
 
-    def rebind(self, swaps: dict[Any, Any]) -> None:
-        """Change the names that `from torch.cuda import ...` has made, in a module or notebook."""
-        kinds = {FunctionType, BuiltinFunctionType, type, type(_either)}  # which hash by their identity
-        for name, module in list(sys.modules.items()) if swaps else []:
-            names = vars(module) if type(module) is ModuleType else {}
-            if name == "__main__" or str(names.get("__file__")).endswith(".py"):
-                for key, value in list(names.items()):
-                    if type(value) in kinds and value in swaps:
-                        names[key] = swaps[value]
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if "." in name and name not in _STAND_INS:
+        is_announced = "." not in name and bool(self.layer.before_import)
+        if not (is_announced or name in self.layer.stand_ins):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        finders = (each for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        finders = (finder for finder in later if hasattr(finder, "find_spec"))
+        specs = (finder.find_spec(name, path, target) for finder in finders)
+        spec = next(filter(None, specs), None)
         if spec and spec.has_location and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
     """Runs a module with its own loader, and then swaps in the stand-ins for it."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, installation: _Installation) -> None:
         self._loader = loader
+        self._installation = installation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
+        layer = self._installation.layer
         module.__spec__.loader = module.__loader__ = self._loader
-        for callback in list(BEFORE_IMPORT) if "." not in name else []:
-            callback(name)
+        if "." not in name:
+            for announce in list(layer.before_import):
+                announce(name)
         self._loader.exec_module(module)
-        if _installation and name in _STAND_INS:
-            _installation.patch(name, _STAND_INS[name])
-
-
-@contextmanager
-def _installed() -> Iterator[None]:
-    global _installation
-    MISSING.clear()
-    with ExitStack() as undo:
-        installation, swaps = _Installation(undo), dict[Any, Any]()
-        undo.callback(installation.rebind, installation.originals)
-        for module, stand_ins in _STAND_INS.items():
-            if _has_been_imported(module):
-                swaps |= installation.patch(module, stand_ins)
-        installation.rebind(swaps)
-        for setting in WHILE_INSTALLED:
-            undo.enter_context(setting())
-        sys.meta_path.insert(0, installation)
-        try:
-            _installation = installation
-            yield
-        finally:
-            _installation = None
-            sys.meta_path.remove(installation)
-
-
-INSTALLED = SharedSetting(_installed)
+        if name in layer.stand_ins and self._installation in sys.meta_path:
+            self._installation.patch(name, layer.stand_ins[name])
 
 
 @contextmanager
 def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute for the length of the block."""
-    own = vars(owner).get(name)  # None if a class inherits it
+    is_its_own = name in vars(owner)  # and not inherited from a class
+    before = vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
+        if is_its_own:
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
 
 
 @contextmanager
@@ -209,4 +244,7 @@ def variables(values: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,4 +1,4 @@
-"""What the engine is given and what it gives back, as plain data."""
+"""What the engine gives back, as plain data."""
 
 import re
 from collections import Counter
@@ -6,52 +6,34 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-# The kinds of tensor. `lib.kinds` says what each one is.
-PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer state"
-ACTIVATIONS, TEMPORARIES = "activations", "temporaries"
+# The kinds of tensor that take memory in training. These are the keys of every ledger.
+PARAMETERS = "parameters"
+GRADIENTS = "gradients"
+OPTIMIZER_STATE = "optimizer state"
+ACTIVATIONS = "activations"  # kept by the forward pass, for the backward pass
+TEMPORARIES = "temporaries"  # alive only within a pass or an update
 KINDS = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES)
-BUCKETS, GATHERED, KV_CACHE = "gradient buckets", "gathered weights", "KV cache"
 
-CARDS_IN_A_MACHINE = 8
+# A ledger has these only if the job does.
+BUCKETS = "gradient buckets"  # the copies of the gradients that DDP or FSDP2 sends
+GATHERED = "gathered weights"  # whole weights, which FSDP2 holds while a block runs
+KV_CACHE = "KV cache"
+
+# Okabe and Ito's colour-blind-safe palette. These colours mean these things and nothing else.
+COLORS = {
+    PARAMETERS: "#0072B2",
+    GRADIENTS: "#D55E00",
+    OPTIMIZER_STATE: "#009E73",
+    ACTIVATIONS: "#E69F00",
+    TEMPORARIES: "#BBBBBB",
+    BUCKETS: "#F0E442",
+    GATHERED: "#56B4E9",
+    KV_CACHE: "#CC79A7",
+}
 
 
 class TraceError(RuntimeError):
     """This code cannot be traced. The message says why, and what to change."""
-
-
-@dataclass(frozen=True)
-class CardFigures:
-    """The card to simulate."""
-
-    name: str
-    total_bytes: int
-    context_bytes: int  # that CUDA takes for itself, outside torch's allocator
-    bandwidth_bytes_per_sec: float
-    capability: tuple[int, int]
-    multiprocessors: int
-    flash_attention: bool
-    peaks: tuple[tuple[str, float], ...]  # FLOP/s, for each dtype that it has hardware for
-    # In one direction: to the host, to the other cards of its machine, and to other machines.
-    pcie_bytes_per_sec: float
-    link_bytes_per_sec: float
-    network_bytes_per_sec: float
-
-    @property
-    def matmul_dtypes(self) -> list[str]:
-        return [dtype for dtype, _ in self.peaks]
-
-    @property
-    def communicator_bytes(self) -> int:
-        """What NCCL takes for each process group, outside torch's allocator (NVIDIA/nccl#964)."""
-        return 7 * 10**8 if self.link_bytes_per_sec > self.pcie_bytes_per_sec else 0
-
-    def peak(self, dtype: str) -> float:
-        """A dtype that it has no hardware for runs as float32 does, but for float64."""
-        peaks = dict(self.peaks)
-        float32 = peaks.get("float32") or min(peaks.values())
-        if dtype == "float64":  # only the data centre's chips have many cores for it
-            return float32 / (2 if self.capability in ((7, 0), (8, 0), (9, 0), (10, 0)) else 64)
-        return peaks.get("float8" if dtype.startswith("float8") else dtype, float32)
 
 
 @cache
@@ -92,11 +74,19 @@ class Collective(NamedTuple):
 
 # The kinds of Work that are no kernel.
 NO_KERNEL = "no kernel"  # such as a view, which only takes the host's time
-TO_THE_CARD, TO_THE_HOST = COPIES = "copy to the card", "copy to the host"
-RECORD_EVENT, STREAM_WAITS, SLEEP = "record an event", "a stream waits for an event", "sleep"
-WAITS = "wait for an event", "wait for the stream", "wait for the card"  # by the host
-WAIT_FOR_AN_EVENT, WAIT_FOR_THE_STREAM, WAIT_FOR_THE_CARD = WAITS
-RANGE_START, RANGE_END = RANGES = "start of a range", "end of a range"  # for the profiler
+TO_THE_CARD = "copy to the card"
+TO_THE_HOST = "copy to the host"
+COPIES = TO_THE_CARD, TO_THE_HOST
+RECORD_EVENT = "record an event"
+STREAM_WAITS = "a stream waits for an event"
+SLEEP = "sleep"
+WAIT_FOR_AN_EVENT = "wait for an event"
+WAIT_FOR_THE_STREAM = "wait for the stream"
+WAIT_FOR_THE_CARD = "wait for the card"
+WAITS = WAIT_FOR_AN_EVENT, WAIT_FOR_THE_STREAM, WAIT_FOR_THE_CARD  # by the host
+RANGE_START = "start of a range"
+RANGE_END = "end of a range"
+RANGES = RANGE_START, RANGE_END  # for the profiler
 MARKS = {RECORD_EVENT, STREAM_WAITS, SLEEP, *WAITS, *RANGES}  # these are no operator of torch's
 
 
@@ -170,9 +160,16 @@ class Trace:
     def sent_by_collective(self) -> dict[str, int]:
         """The bytes that this rank sends in a step, for each kind of collective."""
         sent: Counter[str] = Counter()
-        for each in filter(None, (operator.collective for operator in self.operators)):
-            sent[each.kind] += each.sent_bytes
+        for collective in filter(None, (operator.collective for operator in self.operators)):
+            sent[collective.kind] += collective.sent_bytes
         return dict(sent)
+
+    @property
+    def uncounted_text(self) -> str:
+        """A sentence that names the `uncounted` operators, or "" if there are none."""
+        if not self.uncounted:
+            return ""
+        return f"The count may be too low: no FLOP formula for {', '.join(self.uncounted)}"
 
     @property
     def sent_bytes(self) -> int:
@@ -193,6 +190,6 @@ def with_dtypes_by_name(trace: Trace) -> Trace:
 def with_step(trace: Trace, schedule: tuple[TracedOperator, ...]) -> Trace:
     """A copy whose step is `schedule`."""
     left_out = {*MARKS, TO_THE_HOST}
-    operators = tuple(each for each in schedule if each.work.kind not in left_out)
-    flops = sum(each.flops for each in operators)
+    operators = tuple(operator for operator in schedule if operator.work.kind not in left_out)
+    flops = sum(operator.flops for operator in operators)
     return replace(trace, schedule=schedule, operators=operators, flops=flops)

@@ -12,12 +12,12 @@ from drygpu.trace import TraceError
 
 @contextmanager
 def naming_the_version() -> Iterator[None]:
-    """A name that our own code fails to find in torch is no fault of the user's."""
+    """If our own code fails to find a name in torch, raise an error that blames torch's version."""
     try:
         yield
     except (ImportError, AttributeError) as error:
-        files = (each.filename for each in traceback.extract_tb(error.__traceback__))
-        *_, last = (each for each in files if not lines.is_torchs(each) or "nn" in Path(each).parts)
+        files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        *_, last = (file for file in files if not lines.is_torchs(file) or "nn" in Path(file).parts)
         if not (lines.is_ours(last) and "torch" in str(error) and "torch" in sys.modules):
             raise
         raise TraceError(

@@ -5,7 +5,7 @@ predict                   Formulas. No torch.
 measure                   Instruments that watch real PyTorch. They know none of the formulas.
 models                    The models and optimizers that we account for.
 train                     Data, checkpoints, and the command `python -m lib.train`.
-simulate                  The command that runs a training script on a simulated card.
+simulate                  Another name for the `drygpu` command.
 show                      Checks, figures and widgets.
 exercises                 The checker for the exercises.
 editions                  The copies of the notebooks that `python -m lib` writes.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from drygpu.numbers import plain_numbers
 from lib._config import FAMILIES, sizes_in_config
-from lib._numbers import plain_numbers
 
 _SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "vocab", "tied")
 
@@ -99,23 +99,28 @@ class Shape:
         divides = shape.heads * shape.head_size == shape.width
         return replace(shape, given_head_size=None) if divides else shape
 
-    def _sizes(self) -> dict[str, int]:
-        sizes = {name: getattr(self, name) for name in _SIZES}
+    def _arguments(self) -> dict[str, object]:
+        """The fewest arguments that make this shape. Two shapes are equal if these are."""
+        arguments = {name: getattr(self, name) for name in _SIZES}
         if self.experts > 1:
-            sizes |= dict(experts=self.experts, active_experts=self.active_experts)
-        unusual = self.heads * self.head_size != self.width
-        return sizes | ({"head_size": self.head_size} if unusual else {})
+            arguments |= dict(experts=self.experts, active_experts=self.active_experts)
+        if self.heads * self.head_size != self.width:
+            arguments["head_size"] = self.head_size
+        if self.model_type:
+            arguments["model_type"] = self.model_type
+        if self.sliding_window:
+            arguments["sliding_window"] = self.sliding_window
+        return arguments
 
     def __repr__(self) -> str:
-        origin = dict(model_type=self.model_type, sliding_window=self.sliding_window)
-        shown = self._sizes() | {name: value for name, value in origin.items() if value}
-        return f"Shape({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        shown = (f"{name}={value!r}" for name, value in self._arguments().items())
+        return f"Shape({', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Shape) and self._sizes() == other._sizes()
+        return isinstance(other, Shape) and self._arguments() == other._arguments()
 
     def __hash__(self) -> int:
-        return hash(tuple(self._sizes().values()))
+        return hash(tuple(self._arguments().values()))
 
 
 _llama = partial(Shape, model_type="llama")

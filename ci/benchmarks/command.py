@@ -21,7 +21,7 @@ def simulate(folder: Path | str, *arguments: object, **variables: str) -> Result
     """It runs in `folder`, with these environment `variables`."""
     with tempfile.TemporaryDirectory() as results:
         figures = Path(results, "figures.json")
-        command = sys.executable, "-m", "lib.simulate", "--steps=3", f"--json={figures}", *arguments
+        command = sys.executable, "-m", "drygpu", "--steps=3", f"--json={figures}", *arguments
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
         start = time.perf_counter()
         run = subprocess.run([*map(str, command)], cwd=folder, env=environment, capture_output=True)

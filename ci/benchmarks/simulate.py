@@ -21,7 +21,7 @@ from ci.tests.helpers.pretrained import write_llama
 from ci.venvs import ROOT
 from lib.measure import account
 
-_SCRIPTS = ROOT / "ci/tests/simulate/scripts"
+_SCRIPTS = ROOT / "ci/tests/drygpu/scripts"
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -33,7 +33,7 @@ def _simulate(script: str, *arguments: object, cards: int = 1) -> tuple[dict[str
         card = ["--card=A100"] if cards == 1 else ["--card=H100", f"--cards={cards}"]
         command = [
             "-m",
-            "lib.simulate",
+            "drygpu",
             *card,
             "--steps=3",
             "--json=figures.json",

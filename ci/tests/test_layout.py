@@ -6,24 +6,34 @@ import sys
 
 import pytest
 
+import drygpu
 from ci.tests.helpers.processes import python
 from ci.venvs import ROOT
 from lib.kinds import KINDS
 
-FACTS = {"datasheet", "shape", "kinds", "_units", "_config", "_numbers", "_warnings", "_report"}
+FACTS = {"datasheet", "shape", "kinds", "_config", "_marks", "_warnings"}
 MIDDLE = {"predict", "measure", "models"}
 MAY_IMPORT = {  # in lib, besides its own group
     **dict.fromkeys(FACTS | MIDDLE, FACTS),
-    **dict.fromkeys(["train", "simulate", "show"], FACTS | MIDDLE),
+    **dict.fromkeys(["train", "show"], FACTS | MIDDLE),
     "exercises": FACTS | MIDDLE | {"train", "show"},
     "editions": {"exercises"},
+    "simulate": set(),
     "__init__": set(),
     "__main__": {"editions"},
 }
-# A part of drygpu imports only those before it, and neither client imports the other.
-PARTS = """__init__ trace lines versions patches files clock rules memory engine standins failures
-    gpu""".split()
-CLIENTS = ["account", "script"]
+# All that lib may import from drygpu. None of the first set needs torch.
+WITHOUT_TORCH = {"cards", "clock", "numbers", "report", "trace", "units"}
+ONLY_FOR = {"measure": {"instruments", *drygpu.__all__}, "simulate": {"cli"}}
+# A part of drygpu imports only those before it. Of the clients, only the command imports another.
+PARTS = """numbers trace cards units clock tables report lines interrupts versions patches files
+    bypass rules memory engine standins failures gpu""".split()
+CLIENTS = {
+    **dict.fromkeys(["block", "accounting", "script", "instruments"], []),
+    "cli": ["script"],
+    "__init__": ["block", "accounting"],
+    "__main__": ["cli"],
+}
 SOURCES = {
     path.relative_to(ROOT).as_posix(): list(ast.walk(ast.parse(path.read_text("utf-8"))))
     for package in ("lib", "drygpu")
@@ -55,8 +65,8 @@ def test_libs_imports_point_one_way(source):
     for package, *parts in imports(source):
         if package == "lib":
             assert parts[0] in MAY_IMPORT[group] | {group}
-        elif package == "drygpu" and group not in ("measure", "simulate"):
-            assert parts[0] in ("trace", "clock"), "only what needs no torch"
+        elif package == "drygpu":
+            assert parts[0] in WITHOUT_TORCH | ONLY_FOR.get(group, set())
         elif package == "torch" and group != "measure":
             assert not any(part.startswith("_") for part in parts), "torch's private modules"
 
@@ -64,9 +74,10 @@ def test_libs_imports_point_one_way(source):
 @sources_of("drygpu")
 def test_the_engine_stands_alone_and_its_imports_point_one_way(source):
     group = group_of(source)
-    above = PARTS if group in CLIENTS else PARTS[: PARTS.index(group)]
+    above = PARTS + CLIENTS[group] if group in CLIENTS else PARTS[: PARTS.index(group)]
     for package, *parts in imports(source):
-        assert package in {"drygpu", "torch", "numpy"} | sys.stdlib_module_names
+        outside = {"filelock", "psutil"} if group == "cli" else {"torch", "numpy"}
+        assert package in {"drygpu"} | outside | sys.stdlib_module_names
         assert package != "drygpu" or parts[0] in [*above, group]
 
 
@@ -97,8 +108,15 @@ def test_the_kinds_of_memory_are_spelled_in_one_place(source):
 @pytest.mark.slow
 def test_facts_formulas_and_the_command_load_neither_torch_nor_matplotlib():
     program = """
-import sys, lib.predict.estimate, lib.predict.plan, lib.simulate.__main__
+import sys, lib.predict.estimate, lib.predict.plan, drygpu.cli.main
 print(lib.predict.estimate.estimate(), *sys.modules)
 """
     printed = python("-c", program).stdout.split()
     assert "days," in printed and not {"torch", "matplotlib", "numpy"} & set(printed)
+
+
+def test_the_tests_of_drygpu_mirror_it():
+    def folders(path):
+        return {file.parent.name for file in path.glob("*/__init__.py")}
+
+    assert folders(ROOT / "ci/tests/drygpu") == folders(ROOT / "drygpu")

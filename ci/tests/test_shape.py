@@ -144,3 +144,9 @@ def test_a_preset_gets_the_answers_that_its_config_gets(tmp_path, name, config):
         assert said == repr(answer(Shape.from_config(tmp_path)))
         assert ("sliding window of 4,096" in " ".join(said.split())) == (name == "mistral-7b")
     assert all(preset.model_type for preset in PRESETS.values())
+
+
+def test_shapes_of_two_families_or_windows_differ():
+    mistral = PRESETS["mistral-7b"]
+    variants = {mistral, replace(mistral, sliding_window=None), replace(mistral, model_type=None)}
+    assert len(variants) == 3

@@ -1,6 +1,6 @@
 """A forecast of time: formulas and a table, and no trained model. No torch.
 
-speeds     The share of its datasheet that each kind of card reaches, with the sources.
+speeds     The constants that hold for every GPU, with their sources.
 kernels    The seconds of one kernel or copy.
 network    The seconds of one collective.
 timeline   The clocks of the host, the streams, PCIe and the network.

@@ -6,7 +6,8 @@ from typing import Any
 from drygpu import trace
 from drygpu.clock.timeline import Span
 
-_HOST, _CARD = 1, 0  # their numbers as processes
+_HOST = 1  # its number as a process
+_CARD = 0
 
 
 def kernel_name(span: Span) -> str:
@@ -20,7 +21,7 @@ def kernel_name(span: Span) -> str:
 
 
 def on_the_host(spans: Sequence[Span]) -> Iterator[Span]:
-    """With one span for each range that `record_function` has marked."""
+    """The host's spans, with one for each range that `record_function` has marked."""
     opened: list[Span] = []
     for span in spans:
         if span.operator.work.kind == trace.RANGE_START:
@@ -29,7 +30,7 @@ def on_the_host(spans: Sequence[Span]) -> Iterator[Span]:
             yield span
         elif opened:
             yield opened.pop()._replace(returned=span.returned)
-    yield from (each._replace(returned=spans[-1].returned) for each in opened)
+    yield from (unclosed._replace(returned=spans[-1].returned) for unclosed in opened)
 
 
 def chrome_trace(spans: Sequence[Span], card: str) -> dict[str, Any]:

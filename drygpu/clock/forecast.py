@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from drygpu import trace
-from drygpu.clock.speeds import speeds_of
+from drygpu.cards import Card
 from drygpu.clock.timeline import KERNELS, NETWORK, Span, Timeline
-from drygpu.trace import CardFigures, TracedOperator, dtype_name
+from drygpu.trace import TracedOperator
 
-LOWEST, HIGHEST = 0.75, 1.25  # real steps, as a share of the forecast
-HOST, COPIES, COMMUNICATION = "waiting for the host", "copies over PCIe", "communication"
+LOWEST = 0.75  # the range of real steps, as a share of the forecast
+HIGHEST = 1.25
+_MOST_PASSES = 3
+_LONG_STEP = 10**5  # operators. In a step so long, the overlap with the one before is negligible
+HOST = "waiting for the host"
+COPIES = "copies over PCIe"
+COMMUNICATION = "communication"
 _GROUPS = {
     **dict.fromkeys(["convolution", "depthwise"], "convolutions"),
     **dict.fromkeys(["elementwise", "activation", "strided"], "elementwise"),
@@ -35,7 +40,7 @@ class Forecast:
 
     @property
     def range_seconds(self) -> tuple[float, float]:
-        """It holds about nine in ten of the published runs that we have compared."""
+        """The range that holds about nine in ten of the published runs that we have compared."""
         return LOWEST * self.seconds, HIGHEST * self.seconds
 
     @property
@@ -53,11 +58,15 @@ def _steady(
     In a loop, a step starts while the card is still busy with the last one, and its host may be a
     whole queue of launches ahead. So passes are run until one takes as long as the one before.
     """
-    seconds, by_phase = -1.0, dict[str, float]()
-    for _ in range(3 if len(schedule) < 10**5 else 1) if repeats else [0]:
-        before, start, by_phase = seconds, timeline.end, defaultdict(float)
+    seconds = -1.0
+    by_phase = dict[str, float]()
+    passes = _MOST_PASSES if repeats and len(schedule) < _LONG_STEP else 1
+    for _ in range(passes):
+        before = seconds
+        start = timeline.end
+        by_phase = defaultdict(float)
         reached = start
-        for phase, operators in groupby(schedule, key=lambda each: each.phase):
+        for phase, operators in groupby(schedule, key=lambda operator: operator.phase):
             timeline.run(operators)
             now = max(reached, timeline.host, timeline.streams[0])
             by_phase[phase] += now - reached
@@ -72,48 +81,51 @@ def _steady(
 
 def step_seconds(
     schedule: Sequence[TracedOperator],
-    card: CardFigures,
+    card: Card,
     repeats: bool = True,
     free: Iterable[str] = (),
 ) -> float:
-    """`repeats` is whether it is one step of a loop, and not a whole run."""
+    """The seconds of a schedule: as one step of a loop if it `repeats`, or else as a whole run."""
     return _steady(schedule, Timeline(card, free), repeats)[0]
 
 
-def forecast(schedule: Sequence[TracedOperator], card: CardFigures, repeats: bool) -> Forecast:
+def forecast(schedule: Sequence[TracedOperator], card: Card, repeats: bool) -> Forecast:
     timeline = Timeline(card)
     seconds, by_phase = _steady(schedule, timeline, repeats)
     by_kind: dict[str, float] = defaultdict(float)
-    uses, at_the_peak = set[str](), 0.0
-    operators = {id(each): each for each in schedule}
+    uses = set[str]()
+    at_the_peak = 0.0
+    operators = {id(operator): operator for operator in schedule}
     for address, count in Counter(map(id, schedule)).items():
         operator, _, each_takes, runs_on = timeline.cost(operators[address])
         uses.add(runs_on)
         if runs_on == KERNELS:
             by_kind[_GROUPS.get(operator.work.kind, operator.work.kind)] += count * each_takes
         if operator.flops and not operator.is_recomputed:
-            at_the_peak += count * operator.flops / card.peak(dtype_name(operator.dtype))
+            at_the_peak += count * operator.flops / card.peak(operator.dtype)
     busy = sum(by_kind.values())
-    by_kind = {kind: each * min(1, seconds / busy) for kind, each in by_kind.items()}
+    by_kind = {kind: kernels * min(1, seconds / busy) for kind, kernels in by_kind.items()}
     # What is not hidden is what the step would save if that took no time.
-    rest, free = seconds, set[str]()
+    rest = seconds
+    free = set[str]()
     for name, links in {COMMUNICATION: {NETWORK}, COPIES: set(trace.COPIES)}.items():
         if links & uses:
-            without = min(rest, step_seconds(schedule, card, repeats, free := free | links))
-            by_kind[name], rest = rest - without, without
+            free |= links
+            without = min(rest, step_seconds(schedule, card, repeats, free))
+            by_kind[name] = rest - without
+            rest = without
     by_kind[HOST] = max(0, rest - busy)
-    speeds, is_borrowed = speeds_of(card)
     return Forecast(
         seconds=seconds,
         mfu=at_the_peak / seconds if seconds else 0,
         by_phase=dict(by_phase),
-        by_kind=dict(sorted(by_kind.items(), key=lambda each: -each[1])),
-        borrowed_from=speeds.name * is_borrowed,
+        by_kind=dict(sorted(by_kind.items(), key=lambda item: -item[1])),
+        borrowed_from=card.shares.name if card.shares.is_borrowed else "",
     )
 
 
-def spans_of(schedule: Sequence[TracedOperator], card: CardFigures) -> list[Span]:
-    """One pass, on a card that was idle."""
+def spans_of(schedule: Sequence[TracedOperator], card: Card) -> list[Span]:
+    """When each operator of one pass would run, on a GPU that was idle."""
     timeline = Timeline(card)
     timeline.spans = spans = list[Span]()
     timeline.run(schedule)

@@ -2,17 +2,18 @@
 
 import math
 
+from drygpu.cards import Card
 from drygpu.clock import speeds
-from drygpu.clock.speeds import speeds_of
-from drygpu.trace import CardFigures, TracedOperator, Work, dtype_name
+from drygpu.trace import TracedOperator, Work, dtype_name
 
 _TILE = 64
 
 
-def kernel_seconds(operator: TracedOperator, card: CardFigures) -> float:
-    """For one call of an operator that runs on the card's multiprocessors."""
-    work, dtype = operator.work, dtype_name(operator.dtype)
-    bandwidth = card.bandwidth_bytes_per_sec * speeds_of(card)[0].bandwidth
+def kernel_seconds(operator: TracedOperator, card: Card) -> float:
+    """The seconds of one call of an operator that runs on the GPU's multiprocessors."""
+    work = operator.work
+    dtype = dtype_name(operator.dtype)
+    bandwidth = card.bandwidth_bytes_per_sec * card.shares.bandwidth
     traffic = work.passes * operator.bytes_moved / operator.calls / bandwidth
     if work.kind in speeds.MEMORY_KERNELS:
         share, elements_a_cycle = speeds.MEMORY_KERNELS[work.kind]
@@ -29,15 +30,17 @@ def kernel_seconds(operator: TracedOperator, card: CardFigures) -> float:
     return work.launches * speeds.MATMUL_SECONDS + math.hypot(arithmetic, traffic)
 
 
-def _cycles_per_sec(card: CardFigures) -> float:
-    """Of all its multiprocessors together. Each float32 core does 2 FLOPs in a cycle."""
-    cores = 64 if card.capability <= (8, 0) else 128
+def _cycles_per_sec(card: Card) -> float:
+    """The cycles per second of all multiprocessors together, at 2 FLOPs per float32 core."""
+    cores = 64 if card.generation <= (8, 0) else 128
     return card.peak("float32") / (2 * cores)
 
 
-def _matmul_rate(work: Work, dtype: str, card: CardFigures) -> float:
-    shares, peak = speeds_of(card)[0], card.peak(dtype)
-    if peak == card.peak("float32") and dtype != "tf32" or dtype == "float64":
+def _matmul_rate(work: Work, dtype: str, card: Card) -> float:
+    shares = card.shares
+    peak = card.peak(dtype)
+    uses_float32_cores = peak == card.peak("float32") and dtype != "tf32"
+    if uses_float32_cores or dtype == "float64":
         rate = peak * shares.float32
     else:
         rate = peak * (shares.float8 if dtype.startswith("float8") else shares.half)
@@ -46,9 +49,9 @@ def _matmul_rate(work: Work, dtype: str, card: CardFigures) -> float:
     return rate * speeds.CONVOLUTION_SHARE if work.kind == "convolution" else rate
 
 
-def _padding(work: Work, dtype: str, card: CardFigures) -> float:
+def _padding(work: Work, dtype: str, card: Card) -> float:
     """A matmul computes whole tiles of its result. This is their area, over the result's own."""
-    tile = speeds_of(card)[0].float32_tile if dtype == "float32" else _TILE
+    tile = card.shares.float32_tile if dtype == "float32" else _TILE
     padding = 1.0
     for size in filter(None, work.sizes[:2]):
         step = tile if size >= _TILE else 8
@@ -56,10 +59,11 @@ def _padding(work: Work, dtype: str, card: CardFigures) -> float:
     return padding
 
 
-def _attention_seconds(operator: TracedOperator, card: CardFigures) -> float:
-    (keys, head_size), dtype = operator.work.sizes, dtype_name(operator.dtype)
-    shares = speeds_of(card)[0]
-    kernel = next((each for each in ("cudnn", "efficient") if each in operator.name), "flash")
+def _attention_seconds(operator: TracedOperator, card: Card) -> float:
+    (keys, head_size) = operator.work.sizes
+    dtype = dtype_name(operator.dtype)
+    shares = card.shares
+    kernel = next((name for name in ("cudnn", "efficient") if name in operator.name), "flash")
     share = {"flash": shares.flash, "cudnn": shares.cudnn}.get(kernel)
     rate = card.peak("float16") * (share or shares.flash * speeds.EFFICIENT_SHARE)
     if dtype not in ("float16", "bfloat16"):
@@ -72,8 +76,8 @@ def _attention_seconds(operator: TracedOperator, card: CardFigures) -> float:
     return flops * (1 + speeds.EXTRA_KEYS / keys) / rate
 
 
-def copy_seconds(operator: TracedOperator, card: CardFigures) -> float:
-    """For a copy over PCIe. One from pageable memory goes through a pinned buffer on the way."""
+def copy_seconds(operator: TracedOperator, card: Card) -> float:
+    """The seconds of a copy over PCIe. Pageable memory goes through a pinned buffer on the way."""
     nbytes, is_pinned = operator.work.sizes
     share = speeds.PINNED_SHARE if is_pinned else speeds.PAGEABLE_SHARE
     return speeds.COPY_SECONDS + nbytes / (share * card.pcie_bytes_per_sec)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable
 
+from drygpu.cards import Card
 from drygpu.clock.timeline import Timeline
-from drygpu.trace import CardFigures, TracedOperator
+from drygpu.trace import TracedOperator
 
 _MOST_PENDING = 10**7
 _TICK_SECONDS = 2**-21  # twice the finest step of a date in a float
 
 
 class LiveClock:
-    def __init__(self, card: CardFigures) -> None:
-        self._timeline, self._pending = Timeline(card), list[TracedOperator]()
+    def __init__(self, card: Card) -> None:
+        self._timeline = Timeline(card)
+        self._pending = list[TracedOperator]()
         self._last_read = -1.0
         self.add = self._pending.append
 
@@ -21,7 +23,7 @@ class LiveClock:
             self.timeline()
 
     def timeline(self) -> Timeline:
-        """With all the work so far."""
+        """The clocks, brought up to date with all the work so far."""
         count = len(self._pending)  # another thread may be adding more
         self._timeline.run(self._pending[:count])
         del self._pending[:count]

@@ -2,40 +2,45 @@
 
 from collections.abc import Iterable
 
+from drygpu.cards import Card
 from drygpu.clock import speeds
-from drygpu.trace import CardFigures, Collective
+from drygpu.trace import Collective
 
 
 def sending_seconds(
-    each: Collective, link_bytes_per_sec: float, network_bytes_per_sec: float
+    collective: Collective, link_bytes_per_sec: float, network_bytes_per_sec: float
 ) -> tuple[float, float]:
     """How long its bytes take on this card's link inside its machine, and on the one out of it.
 
     In a ring, the cards of a machine share what crosses their links to the others, and pass it on
     inside. In an all-to-all, each card's bytes are its own, and must cross its own link.
     """
-    neighbours, leaves = each.ranks / each.machines, 1 - 1 / each.machines
-    if each.kind == "all-to-all":
-        inside, between = each.sent_bytes - each.tensor_bytes * leaves, each.tensor_bytes * leaves
+    neighbours = collective.ranks / collective.machines
+    leaves = 1 - 1 / collective.machines
+    if collective.kind == "all-to-all":
+        between = collective.tensor_bytes * leaves
+        inside = collective.sent_bytes - between
+    elif collective.kind in ("broadcast", "reduce"):  # each GPU passes all of the tensor on
+        inside = collective.tensor_bytes if neighbours > 1 else 0
+        between = collective.tensor_bytes / neighbours if collective.machines > 1 else 0
     else:
-        passes = each.tensor_bytes * (2 if each.kind == "all-reduce" else 1) * (each.ranks > 1)
-        is_whole = each.kind in ("broadcast", "reduce")  # each card passes all of it on
-        inside = passes * (neighbours > 1 if is_whole else 1 - 1 / neighbours)
-        between = passes * (each.machines > 1 if is_whole else leaves) / neighbours
+        laps = 2 if collective.kind == "all-reduce" else 1
+        inside = laps * collective.tensor_bytes * (1 - 1 / neighbours)
+        between = laps * collective.tensor_bytes * leaves / neighbours
     return max(0, inside) / link_bytes_per_sec, between / network_bytes_per_sec
 
 
-def least_seconds(collectives: Iterable[Collective], card: CardFigures) -> float:
-    """For all of them, at the datasheet's rates, with both kinds of link busy at once."""
+def least_seconds(collectives: Iterable[Collective], card: Card) -> float:
+    """The seconds of these collectives at the datasheet's rates, with both links busy at once."""
     rates = card.link_bytes_per_sec, card.network_bytes_per_sec
-    each_takes = [(0.0, 0.0), *(sending_seconds(each, *rates) for each in collectives)]
+    each_takes = [(0.0, 0.0), *(sending_seconds(collective, *rates) for collective in collectives)]
     return max(map(sum, zip(*each_takes, strict=True)))
 
 
-def collective_seconds(each: Collective, card: CardFigures) -> float:
-    """At the rates that NCCL reaches, and with the latency of each hop around the ring."""
-    has_nvlink = card.link_bytes_per_sec > card.pcie_bytes_per_sec
-    link = card.link_bytes_per_sec * (speeds.NVLINK_SHARE if has_nvlink else speeds.PCIE_RING_SHARE)
-    sending = sending_seconds(each, link, card.network_bytes_per_sec * speeds.NETWORK_SHARE)
-    hop = speeds.NETWORK_HOP_SECONDS if each.machines > 1 else speeds.HOP_SECONDS
-    return max(sending) + hop * (each.ranks - 1)
+def collective_seconds(collective: Collective, card: Card) -> float:
+    """The seconds of a collective at the rates that NCCL reaches, with each hop's latency."""
+    share = speeds.NVLINK_SHARE if card.has_nvlink else speeds.PCIE_RING_SHARE
+    link = card.link_bytes_per_sec * share
+    sending = sending_seconds(collective, link, card.network_bytes_per_sec * speeds.NETWORK_SHARE)
+    hop = speeds.NETWORK_HOP_SECONDS if collective.machines > 1 else speeds.HOP_SECONDS
+    return max(sending) + hop * (collective.ranks - 1)

@@ -10,12 +10,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from drygpu import trace
+from drygpu.cards import Card
 from drygpu.clock import speeds
 from drygpu.clock.kernels import copy_seconds, kernel_seconds
 from drygpu.clock.network import collective_seconds
-from drygpu.trace import CardFigures, TracedOperator
+from drygpu.trace import TracedOperator
 
-KERNELS, NETWORK = "kernels", "network"  # what a piece of work runs on, besides PCIe's directions
+# What a piece of work runs on, besides the two directions of PCIe.
+KERNELS = "kernels"
+NETWORK = "network"
 
 
 class Cost(NamedTuple):
@@ -35,11 +38,14 @@ class Span(NamedTuple):
     end: float  # the same as `start` if it launched nothing
 
 
-def cost_of(operator: TracedOperator, card: CardFigures) -> Cost:
-    work, calls = operator.work, operator.calls
+def cost_of(operator: TracedOperator, card: Card) -> Cost:
+    work = operator.work
+    calls = operator.calls
+    if work.kind in trace.RANGES:
+        return Cost(operator, 0, 0, "")
     if work.kind in trace.MARKS:
         host = work.sizes[0] if work.kind == trace.SLEEP else speeds.VIEW_SECONDS
-        return Cost(operator, host * (work.kind not in trace.RANGES), 0, "")
+        return Cost(operator, host, 0, "")
     if work.kind == trace.NO_KERNEL:
         return Cost(operator, calls * speeds.VIEW_SECONDS, 0, "")
     call = speeds.COMPILED_SECONDS if work.kind == "compiled" else speeds.OPERATOR_SECONDS
@@ -54,9 +60,10 @@ def cost_of(operator: TracedOperator, card: CardFigures) -> Cost:
 
 
 class Timeline:
-    def __init__(self, card: CardFigures, free: Iterable[str] = ()) -> None:
+    def __init__(self, card: Card, free: Iterable[str] = ()) -> None:
         """Work that runs on one of `free`, such as the network, is taken to need no time."""
-        self._card, self._free = card, set(free)
+        self._card = card
+        self._free = set(free)
         self.host = 0.0
         self.streams: dict[int, float] = defaultdict(float)  # when each has finished its work
         self.events: list[float] = []  # the time of each that has been recorded
@@ -79,7 +86,9 @@ class Timeline:
         return cost
 
     def run(self, operators: Iterable[TracedOperator]) -> None:
-        costs, streams, queue = self._costs, self.streams, self._queue
+        costs = self._costs
+        streams = self.streams
+        queue = self._queue
         for operator in operators:
             _, host_seconds, seconds, runs_on = costs.get(id(operator)) or self.cost(operator)
             called = self.host
@@ -104,7 +113,10 @@ class Timeline:
     def _take_a_link(
         self, operator: TracedOperator, link: str, seconds: float, called: float
     ) -> float:
-        """When it can start. A link carries one thing at a time, whichever stream that is from."""
+        """Reserve a link, and return when the transfer starts.
+
+        A link carries one thing at a time, whichever stream that is from.
+        """
         launched = (
             self.host - seconds if link != NETWORK and not operator.work.sizes[1] else self.host
         )
@@ -113,7 +125,8 @@ class Timeline:
         return start
 
     def _mark(self, operator: TracedOperator) -> None:
-        kind, stream = operator.work.kind, operator.stream
+        kind = operator.work.kind
+        stream = operator.stream
         if kind == trace.RECORD_EVENT:
             self.events.append(max(self.host, self.streams[stream]))
         elif kind == trace.WAIT_FOR_THE_STREAM:

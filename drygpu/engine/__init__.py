@@ -3,10 +3,10 @@
 A tensor on the card is an ordinary CPU tensor whose storage has a size but no memory. Its device
 has the index 1, which torch's C++ code passes on to whatever it makes from it.
 
-interrupts   Makes Ctrl-C arrive safely inside an instrument.
 watch        The dispatch mode under every instrument, which sees each operator.
 tensors      Makes and recognises tensors with no values.
 modules      Which module, and which call of a model, an operator belongs to.
+client       How `account` or the command takes part in a run.
 context      What all parts of one simulation share, and which simulation this thread is in.
 uses         What the calling code is about to do with a value.
 placeholder  What code gets when it reads a value that the card does not have.
@@ -18,6 +18,7 @@ caches       Which tensors are a KV cache.
 ledger       Which kind each tensor is: a parameter, a gradient, optimizer state.
 offload      The weights and optimizer state that are kept on the host.
 steps        Counts training steps.
+schedule     Cuts the operators into steps, and chooses the one to report.
 streams      Streams, events and the host's waits.
 recorder     Notes allocations, operators and phases, and makes the trace.
 simulation   The state of one card: all of the above.

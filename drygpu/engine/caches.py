@@ -17,11 +17,11 @@ def cached_tensors(value: Any, in_a_cache: bool = False, depth: int = 6) -> Iter
     elif not depth or isinstance(value, nn.Module):
         return
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from cached_tensors(each, in_a_cache, depth - 1)
+        for item in value:
+            yield from cached_tensors(item, in_a_cache, depth - 1)
     elif isinstance(value, dict):
-        for name, each in value.items():
-            yield from cached_tensors(each, in_a_cache or names_a_cache(name), depth - 1)
+        for name, item in value.items():
+            yield from cached_tensors(item, in_a_cache or names_a_cache(name), depth - 1)
     elif in_a_cache or type(value).__name__.endswith("Cache"):
         yield from cached_tensors(getattr(value, "__dict__", {}), True, depth)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drygpu.bypass import unsimulated
 from drygpu.engine import values
 from drygpu.engine.simulation import Simulation
 from drygpu.engine.tensors import contents_of, fills_its_storage, is_on_card
@@ -25,7 +26,7 @@ _RESULT_FOLLOWS_FROM_OURS = "all-reduce", "all-gather", "reduce", "gather", "bro
 def run(
     simulation: Simulation, op: Any, args: Any, kwargs: Any, make_results: Callable[[], Any]
 ) -> Any:
-    """A functional collective returns new tensors, which `make_results` gives."""
+    """Run a collective. A functional one returns new tensors, which `make_results` gives."""
     if op._opname in ("wait_tensor", "_wrap_tensor_autograd"):
         wait_for(simulation, args[:1] if op._opname == "wait_tensor" else [])
         return args[0]
@@ -33,7 +34,8 @@ def run(
         raise simulation.refusal(f"uses {op.name()}, which is not simulated")
     if not kind_of(op):  # such as a barrier
         return op(*args, **kwargs)
-    exchange, recorder = Exchange(op, args, kwargs), simulation.recorder
+    exchange = Exchange(op, args, kwargs)
+    recorder = simulation.recorder
     if exchange.kind in ("send", "recv", "p2p"):
         raise simulation.refusal(f"uses {op.name()}, and pipeline parallelism is not simulated")
     if op.namespace == "c10d":
@@ -48,7 +50,8 @@ def run(
         for x in written:
             x.untyped_storage().arrives_at = event  # type: ignore[attr-defined]
         if op.name() == "c10d::allreduce_" and recorder.in_backward:  # so it is DDP's
-            recorder.streams.unfinished += [] if event is None else [event]
+            if event is not None:
+                recorder.streams.unfinished.append(event)
             _label(
                 simulation, [x for x in written if x.ndim == 1 and x.is_floating_point()], BUCKETS
             )
@@ -56,8 +59,9 @@ def run(
 
 
 def _launch(simulation: Simulation, name: str, exchange: Exchange) -> int | None:
-    """Note it. One that is asynchronous runs on NCCL's stream, and this gives its end's event."""
-    recorder, streams = simulation.recorder, simulation.recorder.streams
+    """Note a collective. If it is asynchronous, return the event of its end on NCCL's stream."""
+    recorder = simulation.recorder
+    streams = simulation.recorder.streams
     if simulation.memory and exchange.count().ranks > 1:
         simulation.memory.use_nccl(exchange.group.group_name, exchange.kind == "all-to-all")
     if not exchange.named.get("async_op", True):
@@ -95,7 +99,7 @@ def _receive(simulation: Simulation, exchange: Exchange, written: list[Tensor]) 
     reduction: Any = exchange.named.get("reduce_op")
     adds = (reduction.op() if hasattr(reduction, "op") else reduction) in _SUM
     for source, x in zip(cycle(exchange.inputs), written):
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             own = values.real(source).detach().flatten()
             if x.numel() and own.numel() and (values.is_known(x) or fills_its_storage(x)):
                 got = own.repeat(-(-x.numel() // own.numel()))[: x.numel()].view(x.shape)

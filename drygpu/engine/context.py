@@ -2,42 +2,63 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from drygpu import lines
+from drygpu.cards import Card
+from drygpu.engine.client import Client
 from drygpu.engine.modules import Modules
-from drygpu.trace import CardFigures, TraceError
+from drygpu.trace import TraceError
+
+
+@dataclass
+class Findings:
+    """What the code has done that bears on how far its figures can be trusted."""
+
+    notes: dict[str, None] = field(default_factory=dict)  # for the report, in order and each once
+    doubt: str = ""  # why the figures may not be a real run's
+    refused: str = ""  # the last refusal, until the block is entered again
+    placeholders: int = 0  # values that were read
+    last_placeholder: str = ""  # the line that read one
+    guesses: Counter[str] = field(default_factory=Counter)  # tests of unknown values, by their line
+    copies_to_the_host: int = 0
+    memory_questions: int = 0  # how often the code has asked about memory
+    has_generated: bool = False  # text, with transformers
+
+
+class Token:
+    """Stands for one simulation in its tensors, so that they do not keep all of it alive."""
+
+
+LIVE_TOKENS: WeakSet[Token] = WeakSet()  # while it is empty, no simulated tensor exists
 
 
 class Context:
-    def __init__(self, card: CardFigures | None) -> None:
+    def __init__(self, card: Card | None) -> None:
         """With no `card`, tensors that have no values follow the CPU's kernels."""
-        self.card, self.modules = card, Modules()
-        self.token = object()  # which its tensors hold, so that they do not keep all of it alive
-        self.notes: dict[str, None] = {}  # in order, and each once
-        self.placeholders = 0  # values that were read
-        self.last_placeholder = ""  # the line that read one
-        self.guesses: Counter[str] = Counter()  # tests of unknown values, by their line
-        self.copies_to_the_host = 0
-        self.has_saved_a_tensor = False
-        self.has_timed_the_card = self.has_generated = False
-        self.wait_for_a_value: Callable[[], None] = lambda: None  # the recorder notes that
-        self.doubt = ""  # why the figures may not be a real run's
-        self.refused = ""  # the last refusal, until the card is entered again
+        self.card = card
+        self.token = Token()
+        self.client = Client()
+        self.modules = Modules()
+        self.findings = Findings()
         self.waiting_for: list[str] = []  # long work that will end by itself, such as a download
+        LIVE_TOKENS.add(self.token)
 
     def note(self, sentence: str) -> None:
-        self.notes[sentence] = None
+        self.findings.notes[sentence] = None
 
     def count_a_placeholder(self) -> None:
-        self.placeholders, self.last_placeholder = self.placeholders + 1, lines.short_line()
+        self.findings.placeholders += 1
+        self.findings.last_placeholder = lines.short_line()
 
     def refusal(self, what: str, advice: str = "") -> TraceError:
         """An error for the line that did `what`. The trace has it, even if the code catches it."""
-        self.refused = f"{lines.explain(what)}\n{advice}".rstrip()
-        return TraceError(self.refused)
+        self.findings.refused = f"{lines.explain(what)}\n{advice}".rstrip()
+        return TraceError(self.findings.refused)
 
     @contextmanager
     def waiting(self, activity: str) -> Iterator[None]:
@@ -50,7 +71,7 @@ class Context:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        """The defaults are not the class's, since torch 2.11's compiler would always read those."""
+        """Set the defaults here, since torch 2.11's compiler would always read the class's."""
         self.simulation: Any = None  # a Context. The parts that come later know it as a Simulation
         self.uses_the_card = False  # then its clocks are the simulated host's
         self.in_the_compiler = False  # which must see the real machine

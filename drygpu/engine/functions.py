@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
+from drygpu.bypass import unsimulated
 from drygpu.engine import host_autocast, placeholder
 from drygpu.engine.context import THREAD
 from drygpu.engine.placeholder import Placeholder
@@ -67,7 +68,7 @@ def _call(simulation: Simulation, func: Any, args: Any, kwargs: dict[str, Any]) 
     if func.__name__ == "__get__":
         return func(*args)
     if func is Tensor.__setitem__ and _sets_one_row_on_the_host(*args):
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             return func(*args)
     if kwargs.get("device") is not None or func in CONSTRUCTORS:
         return _construct(simulation, func, args, kwargs)
@@ -95,7 +96,7 @@ def _translated(simulation: Simulation, device: Any) -> Any:
     """The card's device for any name of CUDA's."""
     named = torch.device("cuda", device) if type(device) is int else torch.device(device)
     if named.type == "cuda" and named.index:
-        if named.index < simulation.cards_in_the_machine:
+        if named.index < simulation.gpus_in_the_node:
             raise simulation.refusal(f"uses {named}, and only rank 0's card is simulated")
         raise RuntimeError("CUDA error: invalid device ordinal. There is no such simulated card")
     return CARD if named.type == "cuda" else named
@@ -104,7 +105,7 @@ def _translated(simulation: Simulation, device: Any) -> Any:
 def _construct(simulation: Simulation, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (device := kwargs.get("device")) is None:
         modes = torch.overrides._get_current_function_mode_stack()
-        device = next((each.device for each in modes if isinstance(each, DeviceContext)), None)
+        device = next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
     pinned = kwargs.pop("pin_memory", False)
     if func in _FROM_DATA and args and isinstance(args[0], list | tuple):  # such as of losses
         args = with_each_tensor(
@@ -125,7 +126,13 @@ def _construct(simulation: Simulation, func: Any, args: Any, kwargs: dict[str, A
 
 
 def _handles(table: dict[Any, Any], *functions: Any) -> Callable[[Any], Any]:
-    return lambda handler: table.update(dict.fromkeys(functions, handler)) or handler
+    """Decorate a handler, to add it to `table` for each of these `functions`."""
+
+    def register(handler: Any) -> Any:
+        table.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
 
 
 def _getter(name: str) -> Any:
@@ -141,17 +148,26 @@ def _to(simulation: Simulation, func: Any, x: Tensor, *args: Any, **kwargs: Any)
     return func(x, *args, **kwargs)
 
 
-@_handles(_HANDLERS, Tensor.cuda, Tensor.cpu)
-def _move(
-    simulation: Simulation, func: Any, x: Tensor, device: Any = None, *_: Any, **kwargs: Any
+@_handles(_HANDLERS, Tensor.cuda)
+def _cuda(
+    simulation: Simulation,
+    _: object,
+    x: Tensor,
+    device: Any = None,
+    non_blocking: bool = False,
+    **kwargs: Any,
 ) -> Tensor:
-    device = HOST if func is Tensor.cpu else device or CUDA
-    return _to(simulation, Tensor.to, x, device, **kwargs)
+    return _to(simulation, Tensor.to, x, device or CUDA, non_blocking=non_blocking, **kwargs)
+
+
+@_handles(_HANDLERS, Tensor.cpu)
+def _cpu(simulation: Simulation, _: object, x: Tensor, **kwargs: Any) -> Tensor:
+    return _to(simulation, Tensor.to, x, HOST, **kwargs)
 
 
 @_handles(_OF_SIMULATED, Tensor.new_tensor, Tensor.new)
 def _new(simulation: Simulation, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """These read the device off the dispatch keys of `x`, and do not know ours."""
+    """Make a tensor like `x`. torch would read the device off its dispatch keys, and miss ours."""
     kwargs = {"dtype": x.dtype, "device": x.device} | kwargs
     if func is Tensor.new_tensor or (
         args and isinstance(args[0], list | tuple) and not isinstance(args[0], torch.Size)
@@ -177,7 +193,9 @@ def _type(
 @_handles(_HANDLERS, torch._C._nn._parse_to)
 def _parse_to(_: object, func: Any, *args: Any, **kwargs: Any) -> Any:
     """For `model.to(0)`: torch would ask the real machine which accelerator the number means."""
-    return func(*[CUDA if type(each) is int else each for each in args[:1]], *args[1:], **kwargs)
+    if args and type(args[0]) is int:
+        args = (CUDA, *args[1:])
+    return func(*args, **kwargs)
 
 
 @_handles(_HANDLERS, Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -227,7 +245,7 @@ def _read_the_host(_: object, func: Any, x: Tensor, *args: Any) -> Any:
 
 @_handles(_OF_SIMULATED, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def _recurrence(simulation: Simulation, func: Any, *args: Any) -> Any:
-    """cuDNN runs all of it in autocast's dtype."""
+    """Run a recurrent layer wholly in autocast's dtype, as cuDNN does."""
     if simulation.card:
         simulation.note("What cuDNN keeps for a recurrent layer is an estimate.")
     if simulation.card and torch.is_autocast_enabled("cuda"):
@@ -240,15 +258,18 @@ def _shows_cuda(simulation: Simulation, x: Tensor) -> bool:
     return simulation.card is not None and is_on_card(x)
 
 
-for _function, _on_cuda, _on_cpu in [
-    (_getter("device"), CUDA, HOST),
-    (_getter("is_cuda"), True, False),
-    (_getter("is_cpu"), False, True),
-    (Tensor.get_device, 0, -1),
-]:
-    _OF_SIMULATED[_function] = lambda simulation, _, x, *__, answers=(_on_cpu, _on_cuda): answers[
-        _shows_cuda(simulation, x)
-    ]
+def _answers(function: Any, on_cuda: object, on_cpu: object) -> None:
+    """Have a question about a simulated tensor's device get one of these two answers."""
+
+    @_handles(_OF_SIMULATED, function)
+    def answer(simulation: Simulation, _: object, x: Tensor, *__: object) -> object:
+        return on_cuda if _shows_cuda(simulation, x) else on_cpu
+
+
+_answers(_getter("device"), on_cuda=CUDA, on_cpu=HOST)
+_answers(_getter("is_cuda"), on_cuda=True, on_cpu=False)
+_answers(_getter("is_cpu"), on_cuda=False, on_cpu=True)
+_answers(Tensor.get_device, on_cuda=0, on_cpu=-1)
 
 _OF_SIMULATED |= {
     Tensor.item: lambda simulation, _, x: simulation.values.item(x),

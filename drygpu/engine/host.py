@@ -20,13 +20,16 @@ aten = torch.ops.aten
 SMALL = 2**14  # elements. A tensor up to this size is always real
 _LARGEST = 2**28
 _WEIGHT_BYTES = 10**8  # of the larger weights, in all
-_BUILDERS = {each.__code__ for each in (nn.Module._apply, nn.Module.load_state_dict, copy.deepcopy)}
+_BUILDERS = {
+    function.__code__ for function in (nn.Module._apply, nn.Module.load_state_dict, copy.deepcopy)
+}
 
 
 class Host:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.largest, self.weight_bytes_left = _LARGEST, _WEIGHT_BYTES
+        self.largest = _LARGEST
+        self.weight_bytes_left = _WEIGHT_BYTES
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `op` for real, and mark its new tensors as no older than the simulation."""
@@ -57,7 +60,7 @@ class Host:
             return False
         with suppress(RuntimeError):  # such as from an operator that needs the values
             new = outcome_of(op, args, kwargs, tensors).new
-            elements = max((each.shape.numel() for each in new), default=0)
+            elements = max((layout.shape.numel() for layout in new), default=0)
             if elements > self.largest and not has_large_inputs:
                 return True
             may_be_weights = elements > SMALL and new[0].dtype.is_floating_point

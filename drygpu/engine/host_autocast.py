@@ -17,7 +17,8 @@ def is_needed() -> bool:
 @contextmanager
 def applied() -> Iterator[None]:
     """For one call on the host's tensors, the CPU's autocast is as the user set it."""
-    enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    enabled = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu")
     try:
         THREAD.in_the_hosts_autocast = True
         torch.set_autocast_enabled("cpu", torch.is_autocast_enabled(SPARE_DEVICE))

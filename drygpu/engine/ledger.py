@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from drygpu.bypass import undisguised
 from drygpu.engine.caches import names_a_cache
 from drygpu.engine.modules import Modules
 from drygpu.engine.tensors import is_on_card, local, parts_of
@@ -29,13 +29,14 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 class Ledger:
     def __init__(self, modules: Modules, record: Record) -> None:
-        self._modules, self._record = modules, record
+        self._modules = modules
+        self._record = record
         self.parameters = 0  # the most that there have been
 
     def describe(self, x: Tensor | None, module: str | None, kind: str | None) -> None:
-        """None leaves the module or the kind as it is."""
+        """Label a tensor with its module and its kind. None leaves either one as it is."""
         if x is not None and is_on_card(x):
-            with torch._C.DisableTorchFunction():
+            with undisguised():
                 for part in parts_of(x):
                     self._record.describe(part, module, kind)
 
@@ -45,14 +46,14 @@ class Ledger:
         if model in modules.names and not again:
             return
         parts = list(model.named_modules(prefix=modules.names.get(model, "")))
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             for name, module in reversed(parts):  # so that a shared weight keeps its first name
                 modules.names[module] = name
                 modules.of_parameter.update(dict.fromkeys(module.parameters(recurse=False), name))
                 self.describe_module(module)
 
     def describe_module(self, module: nn.Module) -> None:
-        """Give its own tensors to `module`, whatever made them."""
+        """Label the tensors that `module` holds as its own, whatever made them."""
         name = self._modules.names.get(module, "")
         for key, x in (module._parameters | module._buffers).items():
             if self._kind_of(x) != GATHERED:
@@ -62,14 +63,14 @@ class Ledger:
                 self.describe(x, name, KV_CACHE if names_a_cache(key) else None)
 
     def _kind_of(self, x: Tensor | None) -> str | None:
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             made = self._record.allocation_of(parts_of(x)[0]) if is_on_card(x) else None
         return made.kind if made else None
 
     def describe_parameters(self) -> None:
-        """And their gradients. It counts them too."""
+        """Label each parameter and its gradient, and update the parameter count."""
         parameters = 0
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             for p, name in list(self._modules.of_parameter.items()):
                 if self._kind_of(p) not in (None, GATHERED):
                     parameters += max([p.numel(), *(count(p) or 0 for count in PACKED_COUNTS)])
@@ -80,8 +81,9 @@ class Ledger:
         self.parameters = max(self.parameters, parameters)
 
     def describe_state(self, optimizer: Optimizer) -> None:
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             for p in parameters_of(optimizer):
-                self.describe(p, name := self._modules.of_parameter.setdefault(p, ""), PARAMETERS)
+                name = self._modules.of_parameter.setdefault(p, "")
+                self.describe(p, name, PARAMETERS)
                 for x in tree_tensors(optimizer.state.get(p)):
                     self.describe(x, name, OPTIMIZER_STATE)

@@ -26,7 +26,8 @@ class _Stack(threading.local):
     """Autograd numbers each thread's nodes in order, so we note the number at each change."""
 
     def __init__(self) -> None:
-        self.names, self.first_nodes = list[str](), [0]
+        self.names = list[str]()
+        self.first_nodes = [0]
         self.call: ModelCall | None = None
         self.last_call = ModelCall("", is_training=False, after_steps=0)
         self.owners: list[tuple[str, ModelCall | None]] = [("", None)]  # of those nodes
@@ -63,8 +64,10 @@ class Modules:
     @contextmanager
     def within(self, name: str, call: ModelCall | None = None) -> Iterator[None]:
         """The block is the forward pass of the module `name`, and perhaps a new `call`."""
-        stack, first_node = self._stack, _next_node()
-        outer, stack.call = stack.call, call or stack.call
+        stack = self._stack
+        first_node = _next_node()
+        outer = stack.call
+        stack.call = call or stack.call
         stack.names.append(name)
         self._note_a_change()
         try:
@@ -86,11 +89,15 @@ class Modules:
 
     def now(self) -> tuple[str, ModelCall | None]:
         """The module whose work is running and, in a backward pass, the call that it belongs to."""
-        stack, node = self._stack, torch._C._current_autograd_node()
-        name, call = "", None
+        stack = self._stack
+        node = torch._C._current_autograd_node()
+        name = ""
+        call = None
         if hasattr(node, "variable"):  # it adds to a parameter's gradient
             # Beside modules, a plain tensor that needs a gradient is an input.
-            has_modules = any(isinstance(each, nn.Parameter) for each in self.of_parameter)
+            has_modules = any(
+                isinstance(parameter, nn.Parameter) for parameter in self.of_parameter
+            )
             if isinstance(node.variable, nn.Parameter) or not has_modules:
                 self.of_parameter.setdefault(node.variable, "")
             name = self.of_parameter.get(node.variable, "")

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.optim import Optimizer
 
+from drygpu.bypass import undisguised
+from drygpu.cards import Card
 from drygpu.clock.kernels import copy_seconds
 from drygpu.engine.ledger import parameters_of, tree_tensors
 from drygpu.engine.tensors import is_on_card, local
-from drygpu.trace import COPIES, CardFigures, TracedOperator
+from drygpu.trace import COPIES, TracedOperator
 
 
 class Offload:
@@ -18,8 +19,11 @@ class Offload:
         self._of_each: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def count(self, optimizer: Optimizer) -> None:
-        """Its weights, gradients and state. A count of steps is on the host in any run."""
-        with torch._C.DisableTorchFunction():
+        """Count an optimizer's weights, gradients and state that are on the host.
+
+        Its counts of steps are left out, since those are on the host in any run.
+        """
+        with undisguised():
             parts = [[p, p.grad, optimizer.state.get(p)] for p in parameters_of(optimizer)]
             tensors = map(local, tree_tensors(parts))
             self._of_each[optimizer] = sum(
@@ -27,16 +31,18 @@ class Offload:
             )
         self.host_bytes = max(self.host_bytes, sum(self._of_each.values()))
 
-    def notes(self, step: Sequence[TracedOperator], card: CardFigures, ranks: int) -> list[str]:
-        """`ranks` share one machine's memory."""
+    def notes(self, step: Sequence[TracedOperator], card: Card, ranks: int) -> list[str]:
+        """Sentences for the report, on a run whose `ranks` share one node's memory."""
         if not self.host_bytes:
             return []
-        machine = f", or {_gb(ranks * self.host_bytes)} for a machine's {ranks} ranks" * (ranks > 1)
+        machine = ""
+        if ranks > 1:
+            machine = f", or {_gb(ranks * self.host_bytes)} for a machine's {ranks} ranks"
         ways = []
         for kind in COPIES:
-            copies = [each for each in step if each.work.kind == kind]
-            nbytes = sum(each.calls * each.work.sizes[0] for each in copies)
-            seconds = sum(each.calls * copy_seconds(each, card) for each in copies)
+            copies = [operator for operator in step if operator.work.kind == kind]
+            nbytes = sum(copy.calls * copy.work.sizes[0] for copy in copies)
+            seconds = sum(copy.calls * copy_seconds(copy, card) for copy in copies)
             ways.append(f"{_gb(nbytes)} {kind.removeprefix('copy ')} in {1000 * seconds:,.1f} ms")
         return [
             f"Offloaded weights, gradients and optimizer state take {_gb(self.host_bytes)} of the "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
+from drygpu.bypass import undisguised
 from drygpu.engine import collectives, placeholder, values
 from drygpu.engine.context import THREAD
 from drygpu.engine.shapes import Input, outcome_of, real_error
@@ -58,7 +59,7 @@ class CardMode(Watch):
 def choose_kernel(simulation: Simulation | None, op: Any, x: Tensor, *args: Any, **kw: Any) -> Any:
     """Call what the card would for `op`. Real tensors, such as another thread's, get the CPU's."""
     rule = rule_for(op)
-    with torch._C.DisableTorchFunction():
+    with undisguised():
         if simulation and x.device == CARD:
             if rule.instead:
                 return rule.instead(x, *args, **kw)
@@ -69,7 +70,7 @@ def choose_kernel(simulation: Simulation | None, op: Any, x: Tensor, *args: Any,
 
 @cache
 def touches_no_values(op: Any) -> bool:
-    """Then its real kernel can run."""
+    """Whether an operator only reads or changes shapes, so that its real kernel can run."""
     if op._opname.startswith(("resize", "lift_fresh")):
         return False
     return op.is_view or torch.Tag.inplace_view in op.tags or rule_for(op).only_metadata
@@ -83,14 +84,13 @@ class _Operators:
         simulation = self._simulation
         if (device := kwargs.get("device")) and device.type == "cuda":  # from inside DTensor
             kwargs = kwargs | {"device": CARD}
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             if torch._C._get_dispatch_mode(FAKE_MODE):  # the compiler's, or DTensor's
                 return op(*args, **kwargs)
             if not isinstance(op, torch._ops.OpOverload):
                 raise simulation.refusal(f"uses {op.name()}, which is not simulated")
             with simulation.recorder.record.lock:
-                if simulation.before_an_operator:
-                    op, args, kwargs = simulation.before_an_operator(op, args, kwargs)
+                op, args, kwargs = simulation.client.before_an_operator(op, args, kwargs)
                 return self._run(op, args, kwargs)
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,14 +108,19 @@ class _Operators:
         return self._on_either_device(op, args, kwargs, tensors)
 
     def _on_either_device(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        simulation, device = self._simulation, kwargs.get("device")
-        simulated = [each for each in map(contents_of, tensors) if each]
+        simulation = self._simulation
+        device = kwargs.get("device")
+        simulated = [contents for contents in map(contents_of, tensors) if contents]
+        if len(simulated) < len(tensors) or device:
+            self._refuse_a_real_gpu(op, tensors, device)
         if not simulated and device != CARD:
             if simulation.host.is_too_large(op, args, kwargs, tensors):
                 return self._without_values(op, args, kwargs, tensors, on_card=False)
             return simulation.host.run(op, args, kwargs)
-        on_card = sum(each.on_card for each in simulated)
-        if any(each.on_card and each.owner is not simulation.token for each in simulated):
+        on_card = sum(contents.on_card for contents in simulated)
+        if any(
+            contents.on_card and contents.owner is not simulation.token for contents in simulated
+        ):
             raise simulation.refusal("uses a tensor from another simulated card")
         if device == CARD and op._opname != "_to_copy":  # such as to_empty, from the meta device
             return self._without_values(op, args, kwargs, tensors, on_card=True)
@@ -127,13 +132,27 @@ class _Operators:
         to_card = device == CARD if device else on_card > 0
         leaves = not (is_on_card(tensors[0]) if op is aten.copy_.default else to_card)
         if leaves and _is_a_copy(op, tensors, from_the_card=True):
-            simulation.copies_to_the_host += 1
+            simulation.findings.copies_to_the_host += 1
             self._copy_to_the_host(op, args, kwargs)
             to_card = False
         is_exact = (values.is_known(x) and not values.is_assumed(x) for x in tensors)
         if not to_card and not op._schema.is_mutable and all(is_exact):
             return simulation.values.run_for_real(op, args, kwargs)  # such as ids.cpu()
         return self._without_values(op, args, kwargs, tensors, to_card)
+
+    def _refuse_a_real_gpu(self, op: Any, tensors: list[Tensor], device: Any) -> None:
+        """Work on a real accelerator would run for real, and count for nothing. Allow a copy."""
+        if not self._simulation.client.has_a_host:
+            return  # `account` gives such a tensor a twin, once it has built its model
+        devices = [device] if device else []
+        if not (device and op._opname == "_to_copy"):
+            devices += [x.device for x in tensors if not x.is_cpu]
+        for real in devices:
+            if real.type not in ("cpu", "meta"):
+                advice = (
+                    'Make it inside the block, or copy it to the simulated GPU with .to("cuda").'
+                )
+                raise self._simulation.refusal(f"uses a tensor on the real device {real}", advice)
 
     def _without_values(
         self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], on_card: bool
@@ -168,15 +187,17 @@ class _Operators:
         if on_card and _is_a_copy(op, tensors, from_the_card=False):
             return self._copy_to_the_card(op, args, kwargs, result, new)
         if on_card:
-            moved, work = outcome.bytes_moved, outcome.work
-            return simulation.recorder.add(op, args, kwargs, result, new, moved, work)
+            return simulation.recorder.add(
+                op, args, kwargs, result, new, outcome.bytes_moved, outcome.work
+            )
         return result
 
     def _copy_to_the_card(
         self, op: Any, args: Any, kwargs: dict[str, Any], result: Tensor, new: list[Tensor]
     ) -> Tensor:
-        """It only writes the card's memory. Unless it is `non_blocking`, the host waits for it."""
-        recorder, source = self._simulation.recorder, args[op is aten.copy_.default]
+        """Note a copy from the host, which the host waits for unless it is `non_blocking`."""
+        recorder = self._simulation.recorder
+        source = args[1] if op is aten.copy_.default else args[0]
         work = Work(TO_THE_CARD, (result.nbytes, hasattr(source.untyped_storage(), "pinned")))
         recorder.add(op, args, kwargs, result, new, result.nbytes, work)
         if new and result.is_floating_point():
@@ -186,9 +207,10 @@ class _Operators:
         return result
 
     def _copy_to_the_host(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """torch pins a new tensor for a `non_blocking` copy. Into pageable memory, it must wait."""
-        recorder, call = self._simulation.recorder, Call(op, args, kwargs)
-        is_pinned = bool(call.get("non_blocking"))
+        """Note a copy to the host, which waits unless it is `non_blocking` and to pinned memory."""
+        recorder = self._simulation.recorder
+        call = Call(op, args, kwargs)
+        is_pinned = bool(call.get("non_blocking"))  # torch pins a new tensor for such a copy
         if op is aten.copy_.default:
             is_pinned = hasattr(args[0].untyped_storage(), "pinned")
         recorder.add_kernel(op.name(), 0, Work(TO_THE_HOST, (call.tensors[-1].nbytes, is_pinned)))
@@ -204,7 +226,7 @@ class _Operators:
         if kind is Input:
             return tensors[part.number]
         if kind in (list, tuple):
-            return kind([self._build(each, tensors, on_card, new) for each in part])
+            return kind([self._build(item, tensors, on_card, new) for item in part])
         return part
 
     def _resize(self, x: Tensor, layout: Layout, on_card: bool) -> list[Tensor]:
@@ -218,7 +240,7 @@ class _Operators:
         return [] if fits or not contents_of(x) else [x]
 
     def _read(self, op: Any, args: Any) -> Any:
-        """torch's own C++ code asks for a value."""
+        """Answer torch's own C++ code, which asks for a value."""
         known = self._simulation.values
         if op is aten.equal.default:
             if args[0].shape != args[1].shape or all(map(values.is_known, args)):
@@ -232,17 +254,18 @@ class _Operators:
     def _shaped_by_values(
         self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], on_card: bool
     ) -> Any:
-        """The shape of its result follows from values, so it runs for real if those are known."""
+        """Run an operator whose result's shape follows from values, if those are known."""
         known = self._simulation.values
         if op is aten.masked_select.default:
             x, mask = torch.broadcast_tensors(*args)
-            op, args = aten.index.Tensor, (x, [mask])
+            op = aten.index.Tensor
+            args = (x, [mask])
         if op is aten.index.Tensor and any(x.dtype in _MASKS for x in tensors_in(args[1])):
             indices: list[Any] = []  # only the masks need values
-            for each in args[1]:
-                is_mask = each is not None and each.dtype in _MASKS
+            for index in args[1]:
+                is_mask = index is not None and index.dtype in _MASKS
                 indices += (
-                    self._run(aten.nonzero.default, (each,), {}).unbind(1) if is_mask else [each]
+                    self._run(aten.nonzero.default, (index,), {}).unbind(1) if is_mask else [index]
                 )
             return self._run(op, (args[0], indices), {})
         data = tensors[:1] if op is aten._pack_padded_sequence.default else []
@@ -266,12 +289,12 @@ class _Operators:
 
 
 def _is_a_copy(op: Any, tensors: list[Tensor], from_the_card: bool) -> bool:
-    """Whether it copies a tensor from that side. Its target may be on either."""
+    """Whether `op` copies a tensor from the GPU, or else from the host, to either of them."""
     return op in _COPIES and is_on_card(tensors[-1]) == from_the_card
 
 
 def _require_one_device(op: Any, args: Any, tensors: list[Tensor]) -> None:
-    """As on a real card, a single number may come from the host."""
+    """Refuse a mixture of devices, as a real GPU does. A single number may come from the host."""
     rule = rule_for(op)
     if rule.mixes_devices or (rule.takes_host_indices and is_on_card(args[0])):
         return

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
+
+from drygpu.bypass import undisguised, unsimulated
 
 
 class Originals:
@@ -24,16 +25,20 @@ class Originals:
         self._seen[id(made)] = made
 
     def set_aside(self, owner: Any) -> None:
-        """Call it before `owner` changes. It does nothing if that is new, or set aside already."""
+        """Save the state of `owner` before it changes, unless it is new or has been saved."""
         if id(owner) in self._seen:
             return
         self._seen[id(owner)] = owner
         self._other_state[owner] = state = _state_of(owner)
         if not isinstance(owner, Tensor):
             vars(owner).update(_with_new_containers(state[1]))
-        for each in getattr(owner, "state", {}).values() if isinstance(owner, Optimizer) else []:
-            if isinstance(each, dict) and isinstance(each.get("step"), Tensor):
-                each["step"] = each["step"].clone()  # it stays on the host, and is added to
+        if not isinstance(owner, Optimizer):
+            return
+        for own_state in getattr(owner, "state", {}).values():
+            if isinstance(own_state, dict) and isinstance(own_state.get("step"), Tensor):
+                own_state["step"] = own_state[
+                    "step"
+                ].clone()  # it stays on the host, and is added to
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
@@ -49,7 +54,8 @@ class Originals:
             self._other_state[owner] = _state_of(owner)
         for owner, state in states:
             if isinstance(owner, Tensor):
-                owner.grad, owner.requires_grad = None, False
+                owner.grad = None
+                owner.requires_grad = False
                 owner.data, owner.requires_grad, _ = state
             else:
                 vars(owner).clear()
@@ -63,7 +69,7 @@ class Originals:
 def _state_of(owner: Any) -> Any:
     if not isinstance(owner, Tensor):
         return type(owner), dict(vars(owner))
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with undisguised(), unsimulated():
         return owner.data, owner.requires_grad, owner.grad
 
 
@@ -72,6 +78,6 @@ def _with_new_containers(value: Any) -> Any:
         return type(value)(map(_with_new_containers, value))
     if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
         copied = copy.copy(value)
-        copied.update({name: _with_new_containers(each) for name, each in value.items()})
+        copied.update({name: _with_new_containers(item) for name, item in value.items()})
         return copied
     return value

@@ -12,6 +12,7 @@ import numpy as np
 from drygpu import lines
 from drygpu.engine import uses
 from drygpu.engine.context import THREAD
+from drygpu.files import diversion
 from drygpu.trace import TraceError
 
 TEXT = "<simulated>"
@@ -21,6 +22,8 @@ _MOST_GUESSES = 5000  # on one line, which may be the only way out of a loop
 # A NaN with bits of our own, which survive float(), arithmetic and float32.
 _BITS = 0x7FFD_5A5A_0000_0000
 NAN: float = struct.unpack("d", struct.pack("Q", _BITS))[0]
+_SAVES = {np.save, np.savez, np.savez_compressed, np.savetxt}
+_JOINS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append}
 _ADVICE = (
     "The simulated card has shapes, but no values. Use torch.where in place of a branch or a "
     "boolean mask. Or run a smaller copy for real, under count_flops() and track_memory()."
@@ -37,13 +40,19 @@ def needs_values() -> TraceError:
 
 def branch(guess: bool = False) -> bool:
     """The truth of a test of an unknown value. A `guess` must not decide how much work is done."""
-    frame, simulation = lines.users_frame(or_a_librarys=True), THREAD.simulation
-    loops, passes = uses.ends_a_loop(frame), uses.truth_that_does_not_raise(frame)
+    frame = lines.users_frame(or_a_librarys=True)
+    simulation = THREAD.simulation
+    loops = uses.ends_a_loop(frame)
+    passes = uses.truth_that_does_not_raise(frame)
     if passes is not None and not loops:
         return passes
     if simulation:
-        simulation.guesses[where := lines.short_line()] += 1
-        if loops or simulation.guesses[where] > _MOST_GUESSES or simulation.modules.in_forward:
+        simulation.findings.guesses[where := lines.short_line()] += 1
+        if (
+            loops
+            or simulation.findings.guesses[where] > _MOST_GUESSES
+            or simulation.modules.in_forward
+        ):
             raise needs_values()
     return guess
 
@@ -72,7 +81,8 @@ class Placeholder(float):
 
     def __int__(self) -> int:
         """An int cannot be a placeholder. Code that prints or tallies gets an impossible count."""
-        simulation, frame = THREAD.simulation, sys._getframe(1)
+        simulation = THREAD.simulation
+        frame = sys._getframe(1)
         formats = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "BINARY_OP"  # with "%d"
         caller = lines.users_frame(or_a_librarys=True)
         if simulation and simulation.modules.in_forward:
@@ -123,7 +133,34 @@ for _name in "lt le gt ge eq".split():
     setattr(Placeholder, f"__{_name}__", partialmethod(_compare, f"__{_name}__"))
 
 
-class _Array(np.ndarray[Any, Any]):
+def refuse_outside_the_block() -> None:
+    """Refuse to save something made up, unless this thread's writes are being diverted."""
+    if not diversion.current():
+        raise TraceError(
+            "This holds values from a simulated GPU, which are not real, so it was not saved and "
+            "no file was changed. It can be saved only inside `with card:`."
+        )
+
+
+class _MadeUp(np.ndarray[Any, Any]):
+    """An array from a tensor that has no values. It cannot be saved where that would be real."""
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _SAVES:
+            refuse_outside_the_block()
+        result = super().__array_function__(function, types, args, kwargs)
+        return result.view(type(self)) if function in _JOINS else result
+
+    def tofile(self, *args: Any, **kwargs: Any) -> None:
+        refuse_outside_the_block()
+        super().tofile(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        refuse_outside_the_block()
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+class _Array(_MadeUp):
     """What is computed from it is NaN, even a comparison, since a mask would select nothing."""
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -141,11 +178,14 @@ class _Array(np.ndarray[Any, Any]):
 
 
 def array(shape: Sequence[int], dtype: Any = np.float32) -> Any:
-    return np.full(shape, NAN if np.dtype(dtype).kind in "fc" else 0, dtype).view(_Array)
+    """An array of unknown values: NaN for floats, and for integers 0, which is a valid index."""
+    values = np.full(shape, NAN if np.dtype(dtype).kind in "fc" else 0, dtype)
+    is_an_image = values.dtype == np.uint8  # which libraries must still be able to draw, in black
+    return values.view(_MadeUp if is_an_image else _Array)
 
 
 class _Scalar(Placeholder):
-    """With the methods of NumPy's scalars."""
+    """A placeholder that has the methods of NumPy's scalars."""
 
     def item(self, *_: object) -> "_Scalar":
         return self
@@ -167,15 +207,15 @@ def _without_an_answer(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, A
 
 
 def is_in(value: object) -> bool:
-    """Whether it is a placeholder, or an array that holds one."""
+    """Whether `value` is a placeholder, or an array that holds one."""
     if isinstance(value, _Array | Assumed):
         return True
     if isinstance(value, np.ndarray | np.floating) and value.dtype.kind == "f":
         numbers = np.asarray(value)
-        return any(is_ours(float(each)) for each in numbers[np.isnan(numbers)][:1])
+        return any(is_ours(float(number)) for number in numbers[np.isnan(numbers)][:1])
     return isinstance(value, float) and is_ours(float.__float__(value))
 
 
 def is_ours(number: float) -> bool:
-    """Whether it is the NaN that a placeholder becomes in `float()`, or in a real tensor."""
+    """Whether this is the NaN that a placeholder becomes in `float()`, or in a real tensor."""
     return number != number and struct.pack("d", abs(number)) == struct.pack("Q", _BITS)

@@ -2,54 +2,73 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+_BACKENDS: Any = torch.backends
+# Each has an `fp32_precision`. Setting one also sets those after it, which are parts of it.
+_WITH_A_PRECISION = {
+    "all": _BACKENDS,
+    "cudnn": _BACKENDS.cudnn,
+    "mkldnn": _BACKENDS.mkldnn,
+    "cuda matmul": _BACKENDS.cuda.matmul,
+    "cudnn conv": _BACKENDS.cudnn.conv,
+    "cudnn rnn": _BACKENDS.cudnn.rnn,
+    "mkldnn matmul": _BACKENDS.mkldnn.matmul,
+    "mkldnn conv": _BACKENDS.mkldnn.conv,
+    "mkldnn rnn": _BACKENDS.mkldnn.rnn,
+}
+
+
+class _Values(NamedTuple):
+    default_device: torch.device | None
+    precisions: dict[str, str]
+    cudnn_benchmark: bool
 
 
 class Settings:
     def __init__(self) -> None:
-        self._inside: Any = None
+        self._inside: _Values | None = None
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
-        outside = _get_settings()
-        _set_settings(self._inside or outside)
+        """Give the block the settings that it last had, and restore the outer ones at its end."""
+        outside = _read()
+        _write(self._inside or outside)
         try:
             yield
         finally:
-            self._inside = _get_settings()
-            _set_settings(outside)
+            self._inside = _read()
+            _write(outside)
 
 
-_BACKENDS: Any = torch.backends
-_PRECISIONS = [
-    _BACKENDS.cuda.matmul,
-    _BACKENDS.mkldnn.matmul,
-    _BACKENDS.cudnn.conv,
-    _BACKENDS.cudnn.rnn,
-]
-
-
-def _get_settings() -> dict[str, Any]:
+def _read() -> _Values:
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    precisions = [each.fp32_precision for each in _PRECISIONS]
-    return dict(
-        device=context and context.device,
-        precisions=precisions,
-        benchmark=_BACKENDS.cudnn.benchmark,
+    return _Values(
+        default_device=context.device if context else None,
+        precisions={name: backend.fp32_precision for name, backend in _WITH_A_PRECISION.items()},
+        cudnn_benchmark=_BACKENDS.cudnn.benchmark,
     )
 
 
-def _set_settings(settings: dict[str, Any]) -> None:
-    now = _get_settings()
-    if now["device"] != settings["device"]:
-        torch.set_default_device(settings["device"])
-    if now["precisions"] != (precisions := settings["precisions"]):
-        # torch keeps its older switches beside these, and raises if the two disagree.
-        name = {"tf32": "high", "bf16": "medium"}.get(precisions[1], "high")
-        torch.set_float32_matmul_precision(name if precisions[0] == "tf32" else "highest")
-        _BACKENDS.cudnn.allow_tf32 = precisions[2] == "tf32"
-        for backend, precision in zip(_PRECISIONS, precisions, strict=True):
-            backend.fp32_precision = precision
-    torch._C._set_cudnn_benchmark(settings["benchmark"])
+def _write(wanted: _Values) -> None:
+    now = _read()
+    if now.default_device != wanted.default_device:
+        torch.set_default_device(wanted.default_device)
+    if now.precisions != wanted.precisions:
+        _write_precisions(wanted.precisions)
+    torch._C._set_cudnn_benchmark(wanted.cudnn_benchmark)
+
+
+def _write_precisions(precisions: dict[str, str]) -> None:
+    # torch keeps its older switches beside these, and raises if the two disagree.
+    if precisions["cuda matmul"] != "tf32":
+        torch.set_float32_matmul_precision("highest")
+    elif precisions["mkldnn matmul"] == "bf16":
+        torch.set_float32_matmul_precision("medium")
+    else:
+        torch.set_float32_matmul_precision("high")
+    _BACKENDS.cudnn.allow_tf32 = precisions["cudnn conv"] == "tf32"
+    for name, backend in _WITH_A_PRECISION.items():
+        backend.fp32_precision = precisions[name]

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from drygpu.bypass import unsimulated
 from drygpu.engine.tensors import HOST, Layout
 from drygpu.rules.arguments import Call, tensors_in, with_each_tensor
 from drygpu.rules.rule import rule_for
 from drygpu.rules.work import work_of
 from drygpu.trace import Work
 
-_META, _MOST_OUTCOMES = torch.device("meta"), 50_000
+_META = torch.device("meta")
+_MOST_OUTCOMES = 50_000
 _MOST_BYTES_TO_TRY = 2**33
 
 
@@ -37,13 +39,13 @@ _outcomes: dict[Any, Outcome] = {}
 def outcome_of(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Outcome:
-    """`tensors` are those in the arguments, in order. It raises as the meta kernel does."""
+    """What a call would return. It raises as the meta kernel does. `tensors` are its inputs."""
     signature = _signature(args), _signature(kwargs.values()) if kwargs else (), *kwargs
     call = op, signature, len(set(map(id, tensors))), torch.get_default_dtype()
     if (outcome := _outcomes.get(call)) is None:
         if len(_outcomes) > _MOST_OUTCOMES:
             _outcomes.clear()
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             outcome = _outcomes[call] = _on_meta(op, args, kwargs, tensors)
     return outcome
 
@@ -61,7 +63,7 @@ def real_error(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Except
         made = torch.empty_strided(x.size(), x.stride(), dtype=x.dtype, device=HOST)
         return made if x.is_floating_point() else made.zero_()  # which is a valid index
 
-    with torch._C._DisableTorchDispatch():
+    with unsimulated():
         try:
             args, kwargs = with_each_tensor(real, (args, kwargs))
         except RuntimeError:  # the host has too little memory
@@ -98,9 +100,10 @@ def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
     numbers = {id(x): number for number, x in enumerate(inputs)}
     changes = {"device": _META, "pin_memory": False, "generator": None}
     kwargs = {name: changes.get(name, value) for name, value in kwargs.items()}
-    if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
+    if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
         kwargs["device"] = _META
-    result, new = _run(op, args, kwargs, inputs), []
+    result = _run(op, args, kwargs, inputs)
+    new = []
 
     def describe(x: Tensor) -> Layout | Input:
         if id(x) in numbers:

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from drygpu import lines, patches
+from drygpu.cards import GPUS_PER_NODE, Card
 from drygpu.engine.caches import cached_tensors
+from drygpu.engine.client import Client
 from drygpu.engine.context import THREAD, Context
 from drygpu.engine.host import Host
 from drygpu.engine.modules import ModelCall
@@ -21,33 +23,47 @@ from drygpu.engine.tensors import contents_of
 from drygpu.engine.values import Values
 from drygpu.memory.card import CardMemory
 from drygpu.rules.rule import Dispatch
-from drygpu.trace import CARDS_IN_A_MACHINE, KV_CACHE, CardFigures, Trace
+from drygpu.trace import KV_CACHE, Trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_State = TypeVar("_State")
 
 
 class Simulation(Context):
-    def __init__(self, card: CardFigures | None, cards: int | None, can_fill_up: bool) -> None:
+    def __init__(self, card: Card | None, cards: int | None, can_fill_up: bool) -> None:
         """With no `cards` there is one, and the code is not taken to run under torchrun.
 
         Only a card that `can_fill_up` has an allocator, which code may ask about.
         """
         super().__init__(card)
-        self.is_launched, self.cards = cards is not None, cards or 1
-        self.cards_in_the_machine = min(self.cards, CARDS_IN_A_MACHINE)
-        self.memory = CardMemory(card) if card and can_fill_up else None
+        self.is_launched = cards is not None
+        self.cards = cards or 1
+        self.memory = CardMemory(card, self._when_full) if card and can_fill_up else None
         self.dispatch = Dispatch(card) if card else None
-        self.values, self.originals = Values(self), Originals()
-        self.host, self.recorder = Host(self), Recorder(self, self.memory)
-        self.kept: dict[str, Any] = {}  # what a file of stand-ins keeps from one block to the next
-        self.memory_questions = 0  # how often the code has asked about memory
-        # A client may set these, to take part in the run.
-        self.has_a_host = True  # if not, code that names the CPU means the card
+        self.recorder = Recorder(self, self.memory)
+        self.values = Values(self, wait=self.recorder.streams.wait_for_the_stream)
+        self.host = Host(self)
+        self.originals = Originals()
         self.function_modes: list[TorchFunctionMode] = []  # from the innermost outwards
-        self.before_an_operator: Callable[[Any, Any, Any], tuple[Any, Any, Any]] | None = None
-        self.before_a_module: Callable[[nn.Module], None] | None = None
-        self.around_a_model: Callable[[nn.Module, Any, Any, Callable[[], Any]], Any] | None = None
-        self._called = WeakIdKeyDictionary()
+        self._states: dict[type, Any] = {}
+        self._called = WeakIdKeyDictionary()  # the models that have been called
+
+    @property
+    def gpus_in_the_node(self) -> int:
+        return min(self.cards, GPUS_PER_NODE)
+
+    def attach(self, client: Client) -> None:
+        """Let `client` take part in the run from now on, in place of any other."""
+        self.client = client
+
+    def state(self, kind: type[_State]) -> _State:
+        """This simulation's one `kind()`, in which a file of stand-ins keeps what it must."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return self._states[kind]
+
+    def _when_full(self, message: str) -> None:
+        self.client.when_full(message)
 
     def owns(self, x: Tensor) -> bool:
         contents = contents_of(x)
@@ -65,10 +81,10 @@ class Simulation(Context):
             return function(*args, **kwargs)
 
     def call_module(self, module: nn.Module, run: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        modules, recorder = self.modules, self.recorder
+        modules = self.modules
+        recorder = self.recorder
         self.originals.set_aside(module)
-        if self.before_a_module:
-            self.before_a_module(module)
+        self.client.before_a_module(module)
         if modules.call or recorder.in_backward:
             with modules.within(modules.name_of(module)):
                 return run(module, *args, **kwargs)
@@ -84,32 +100,34 @@ class Simulation(Context):
             self.describe_caches({"": [args, output], **kwargs})
             return output
 
-        return (
-            self.around_a_model(module, args, kwargs, forward) if self.around_a_model else forward()
-        )
+        return self.client.around_a_model(module, args, kwargs, forward)
 
     def describe_caches(self, values: Any) -> None:
-        for x in cached_tensors(values) if not torch.is_grad_enabled() else []:
-            self.recorder.ledger.describe(x, None, KV_CACHE)
+        """Label any KV cache among `values`, unless this is training, where there is none."""
+        if not torch.is_grad_enabled():
+            for tensor in cached_tensors(values):
+                self.recorder.ledger.describe(tensor, None, KV_CACHE)
 
     def trace(self) -> Trace:
-        notes = [*self.notes, *(self.memory.notes() if self.memory else [])]
-        if self.guesses:
-            notes.append(
-                f"The code tests a value at {', '.join(self.guesses)}. It was taken for 1."
-            )
+        findings = self.findings
+        notes = list(findings.notes)
+        if self.memory:
+            notes += self.memory.notes()
+        if findings.guesses:
+            places = ", ".join(findings.guesses)
+            notes.append(f"The code tests a value at {places}. It was taken for 1.")
         with self.recorder.record.lock:
-            if self.card:
-                step, ranks = self.recorder.typical_step(), self.cards_in_the_machine
-                notes += self.recorder.offload.notes(step, self.card, ranks)
-            return replace(
-                self.recorder.trace(),
-                cards=self.cards,
-                needs_flash_attention=bool(self.dispatch and self.dispatch.needs_flash_attention),
-                placeholders=self.placeholders,
-                notes=tuple(notes),
-                doubt=self.refused or self.doubt,
-            )
+            trace = self.recorder.trace()
+        if self.card:
+            notes += self.recorder.offload.notes(trace.schedule, self.card, self.gpus_in_the_node)
+        return replace(
+            trace,
+            cards=self.cards,
+            needs_flash_attention=bool(self.dispatch and self.dispatch.needs_flash_attention),
+            placeholders=findings.placeholders,
+            notes=tuple(notes),
+            doubt=findings.refused or findings.doubt,
+        )
 
 
 def current() -> Simulation | None:
@@ -123,4 +141,4 @@ def even_in_the_compiler() -> Simulation | None:
 
 def replaces(owner: str, names: str) -> Callable[[_Function], _Function]:
     """Decorate a stand-in for a simulating thread. It gets the simulation, then the original."""
-    return patches.replaces(owner, names, when=current)
+    return patches.SIMULATION.replaces(owner, names, when=current)

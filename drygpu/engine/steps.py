@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.optim import Optimizer
 
 from drygpu import lines
+from drygpu.bypass import undisguised
 from drygpu.engine.ledger import parameters_of
 from drygpu.engine.tensors import contents_of, local
 
@@ -48,20 +48,22 @@ class Steps:
         It counts only after a backward pass on the card: scripts also step an optimizer just to
         advance its schedule, or to train something small on the host.
         """
-        updates, passes = self.add_optimizer(optimizer), self.backward_passes + in_backward
+        updates = self.add_optimizer(optimizer)
+        passes = self.backward_passes + in_backward
         if passes == updates.backward_passes or not trains_on_the_card(optimizer):
             return False
         is_a_new_stage = not updates.count and updates.made_after == self.count
         begins = is_a_new_stage or updates.last_step == self.count
         self.count += begins
         updates.count += 1
-        updates.last_step, updates.backward_passes = self.count, passes
+        updates.last_step = self.count
+        updates.backward_passes = passes
         return begins
 
 
 def trains_on_the_card(optimizer: Optimizer) -> bool:
-    """Its weights may also be on the host, with gradients that were copied from the card."""
-    with torch._C.DisableTorchFunction():
+    """Whether an optimizer's weights are on the GPU, or at least its gradients came from there."""
+    with undisguised():
         return any(
             contents_of(local(p)) or (p.is_leaf and contents_of(local(p.grad)))
             for p in parameters_of(optimizer)

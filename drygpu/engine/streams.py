@@ -16,7 +16,8 @@ class Streams:
     """An event is its number. A wait names it by how far back it lies, so that steps stay alike."""
 
     def __init__(self, add_mark: Callable[[str, Work, int, str], None]) -> None:
-        self._add_mark, self._current = add_mark, _Current()
+        self._add_mark = add_mark
+        self._current = _Current()
         self.events = self._streams = 0
         self._of_groups: dict[Any, int] = {}
         self.unfinished: list[int] = []  # the events of collectives that a backward pass started
@@ -52,7 +53,8 @@ class Streams:
         self._add_mark("cudaEventSynchronize", work, 0, lines.short_line())
 
     def wait_for_the_stream(self, stream: int | None = None) -> None:
-        work, stream = Work(trace.WAIT_FOR_THE_STREAM), self.current if stream is None else stream
+        work = Work(trace.WAIT_FOR_THE_STREAM)
+        stream = self.current if stream is None else stream
         self._add_mark("cudaStreamSynchronize", work, stream, lines.short_line())
 
     def wait_for_the_card(self) -> None:
@@ -62,4 +64,4 @@ class Streams:
 
 
 def events_in(operators: list[TracedOperator]) -> int:
-    return sum(each.work.kind == trace.RECORD_EVENT for each in operators)
+    return sum(operator.work.kind == trace.RECORD_EVENT for operator in operators)

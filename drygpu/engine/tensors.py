@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
+from drygpu.bypass import undisguised, unsimulated
 from drygpu.trace import TraceError
 
 # A build of torch without CUDA aborts in the backward pass of a tensor whose device is "cuda".
-CARD, HOST, CUDA = torch.device("cpu", 1), torch.device("cpu"), torch.device("cuda", 0)
+CARD = torch.device("cpu", 1)
+HOST = torch.device("cpu")
+CUDA = torch.device("cuda", 0)
 
 # These tensors carry a dispatch key that torch does not use. A simulating thread switches it off.
 # Anywhere else it stops the operator, whose kernel would read memory that is not there.
@@ -66,7 +69,7 @@ class _Unbacked(Tensor):
 def without_values(layout: Layout, contents: Contents) -> Tensor:
     shape, stride, dtype = layout
     device = CARD if contents.on_card else HOST
-    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(_NOT_A_VIEW):
+    with unsimulated(), torch._C._ExcludeDispatchKeyGuard(_NOT_A_VIEW):
         x = _ALIAS(
             _WRAPPER(
                 _Unbacked, shape, stride, dtype=dtype, device=device, _extra_dispatch_keys=NO_VALUES
@@ -79,14 +82,14 @@ def without_values(layout: Layout, contents: Contents) -> Tensor:
 
 def storage_of(x: object) -> torch.UntypedStorage | None:
     try:
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             return x.untyped_storage() if isinstance(x, Tensor) else None
     except RuntimeError:  # a sparse tensor, or one of vmap's wrappers
         return None
 
 
 def contents_of(x: object) -> Contents | None:
-    """None for anything but a simulated tensor."""
+    """What a simulated tensor has in place of memory, or None for anything else."""
     return getattr(storage_of(x), "contents", None)
 
 
@@ -99,17 +102,17 @@ def local(x: Any) -> Any:
 
 @cache
 def _inner_name(kind: type) -> str | None:
-    """By the classes' names, since importing them would take a second."""
+    """The attribute that holds a wrapper's local part, found with no slow import of its class."""
     inner = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
-    torchs = (each for each in kind.__mro__ if each.__module__.startswith("torch."))
-    return next((inner[each.__name__] for each in torchs if each.__name__ in inner), None)
+    torchs = (base for base in kind.__mro__ if base.__module__.startswith("torch."))
+    return next((inner[base.__name__] for base in torchs if base.__name__ in inner), None)
 
 
 def parts_of(x: Any) -> list[Tensor]:
-    """The tensors that hold its bytes. A subclass, such as a quantised weight, may wrap several."""
+    """The tensors that hold the bytes of `x`. A quantised weight, say, may wrap several."""
     if not hasattr(type(x := local(x)), "__tensor_flatten__"):
         return [x]
-    with torch._C.DisableTorchFunction():
+    with undisguised():
         return [part for name in x.__tensor_flatten__()[0] for part in parts_of(getattr(x, name))]
 
 

@@ -24,7 +24,7 @@ def truth_that_does_not_raise(frame: FrameType) -> bool | None:
 @lru_cache(1024)
 def _truth_that_does_not_raise(code: CodeType, offset: int) -> bool | None:
     program = list(dis.get_instructions(code))
-    places = {each.offset: place for place, each in enumerate(program)}
+    places = {instruction.offset: place for place, instruction in enumerate(program)}
     place = max(place for start, place in places.items() if start <= offset)
     while program[place].opname in _BEFORE_A_JUMP or program[place].opname == "PRECALL":
         place += 1
@@ -42,7 +42,8 @@ def _truth_that_does_not_raise(code: CodeType, offset: int) -> bool | None:
         return True
 
     jumps_if = test.endswith("IF_TRUE")
-    after_a_jump, otherwise = raises(places[program[place].argval]), raises(place + 1)
+    after_a_jump = raises(places[program[place].argval])
+    otherwise = raises(place + 1)
     return None if after_a_jump == otherwise else jumps_if == otherwise
 
 
@@ -53,8 +54,10 @@ def only_looks_up(frame: FrameType) -> bool:
 
 @lru_cache(1024)
 def _only_looks_up(code: CodeType, offset: int) -> bool:
-    program = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
-    place = max(place for place, each in enumerate(program) if each.offset <= offset)
+    program = [
+        instruction for instruction in dis.get_instructions(code) if instruction.opname != "PRECALL"
+    ]
+    place = max(place for place, instruction in enumerate(program) if instruction.offset <= offset)
     place += dis.opname[code.co_code[offset]] == "PRECALL"  # where Python 3.11 may make the call
     call, following = program[place : place + 2]
     is_a_lookup = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"  # from 3.14

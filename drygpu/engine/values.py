@@ -6,8 +6,8 @@ A small table of floats from the host keeps its values too, but gives them only 
 Two rules add assumed values: every float is finite, and a model's choices are balanced.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from drygpu.bypass import undisguised, unsimulated
 from drygpu.engine import placeholder
 from drygpu.engine.context import Context
 from drygpu.engine.placeholder import Placeholder
@@ -27,7 +28,8 @@ aten = torch.ops.aten
 _BALANCED = "Routing is taken to be balanced: each expert gets as many tokens."
 _LONGEST = "Generated text is taken to run to its limit of tokens, and routing to be balanced."
 LARGEST_TABLE = 2**22  # elements
-_MOST_ELEMENTS, _MOST_BYTES = 2**24, 2**28  # in one tensor, and in all of them
+_MOST_ELEMENTS = 2**24  # in one tensor whose values we keep
+_MOST_BYTES = 2**28  # in all of them
 
 
 def can_keep(shape: torch.Size, dtype: torch.dtype) -> bool:
@@ -49,15 +51,15 @@ def real(x: Tensor) -> Tensor:
     contents = contents_of(x)
     if contents is None or contents.values is None:
         return x
-    with torch._C._DisableTorchDispatch():
+    with unsimulated():
         return view_of(contents.values, like=x)
 
 
 def fingerprint(contents: Contents) -> int | None:
-    """A hash of its values, if it has any."""
+    """A hash of a storage's values, if it has any."""
     if contents.values is None:
         return None
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with undisguised(), unsimulated():
         as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(contents.values)
         return hash(as_bytes.numpy().tobytes())
 
@@ -89,12 +91,23 @@ class Reads:
 
 
 class Values:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, wait: Callable[[], None]) -> None:
+        """`wait` makes the host wait for the GPU, as it must before it can read a value."""
         self._context = context
+        self._wait = wait
         self._kept: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
         self._bytes = 0  # at least their sum
         self._generator = torch.Generator().manual_seed(0)
-        self.reads: Reads | None = None  # which a client sets, to follow them
+        self.reads: Reads | None = None  # while they are being followed
+
+    @contextmanager
+    def following_reads(self) -> Iterator[Reads]:
+        """Note which older tensors' values steer the block."""
+        try:
+            self.reads = Reads()
+            yield self.reads
+        finally:
+            self.reads = None
 
     def note_a_read(self, tensors: Sequence[Tensor]) -> None:
         if self.reads:
@@ -113,8 +126,9 @@ class Values:
     def _store(self, x: Tensor, values: Tensor, assumed: bool) -> None:
         if contents := contents_of(x):
             nbytes = x.untyped_storage().nbytes()
-            contents.values, contents.assumed = torch.UntypedStorage(nbytes, device="cpu"), assumed
-            with torch._C._DisableTorchDispatch():
+            contents.values = torch.UntypedStorage(nbytes, device="cpu")
+            contents.assumed = assumed
+            with unsimulated():
                 real(x).copy_(values)
             if nbytes > 512:
                 self._kept[contents.values] = nbytes
@@ -131,7 +145,8 @@ class Values:
         self, op: Any, args: Any, kwargs: dict[str, Any], new: list[Tensor], written: list[Tensor]
     ) -> None:
         """Work out the values of what `op` has made or changed, or else forget them."""
-        rule, inputs = rule_for(op), tensors_in([args, *kwargs.values()])
+        rule = rule_for(op)
+        inputs = tensors_in([args, *kwargs.values()])
         read = [] if rule.ignores_values else inputs
         if rule.keeps_values or not (new or written):
             return
@@ -159,31 +174,31 @@ class Values:
     def _follow_a_rule(
         self, rule: Rule, op: Any, args: Any, kwargs: Any, new: list[Tensor]
     ) -> None:
-        """Some results can be had although an input is unknown."""
+        """Give a result the values that its operator's rule can tell without knowing its inputs."""
         if rule.always is not None:
             self.assume(new[0], rule.always)
         elif rule.decided_by is not None:
             if (decided := self._decided(rule.decided_by, tensors_in(args))) is not None:
                 self.keep(new[0], decided)
         elif rule.compares and new[0].numel() == 1 and not isinstance(args[1], Tensor):
-            for result in filter(None, [contents_of(new[0])]):
+            if result := contents_of(new[0]):
                 result.guess = rule.compares(placeholder.TESTS_AS, args[1])
         elif rule.chooses_along and self._context.modules.in_forward:
             self._balance(new[-1], args[0], rule.chooses_along(Call(op, args, kwargs)))
 
     def _decided(self, value: bool, sides: list[Tensor]) -> Tensor | None:
         """A known side that has `value` everywhere, if there is one."""
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             known = (real(x) for x in sides if is_known(x) and x.dtype == torch.bool)
             return next((x for x in known if x.eq(value).all()), None)
 
     def run_for_real(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """On the host. A tensor whose values do not matter to the caller is given as zeros."""
+        """Run an operator on the host, with zeros for any tensor whose values do not matter."""
 
         def real_or_zeros(x: Tensor) -> Tensor:
             return real(x) if is_known(x) else torch.zeros((), dtype=x.dtype).expand(x.shape)
 
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             args, kwargs = with_each_tensor(real_or_zeros, (args, kwargs))
             kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
             if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -197,13 +212,13 @@ class Values:
                 torch.set_rng_state(hosts)
 
     def assume(self, x: Tensor, value: int) -> None:
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             self.keep(x, torch.full((), value, device="cpu"), assumed=True)
 
     def _balance(self, indices: Tensor, scores: Tensor, dim: int | None) -> None:
         """Each row takes the next choices in turn, as a router that balances its experts does."""
         if dim is not None and indices.numel() and can_keep(indices.shape, indices.dtype):
-            with torch._C._DisableTorchDispatch():
+            with unsimulated():
                 turns = torch.arange(indices.numel()) % scores.shape[dim]
                 if indices.ndim < scores.ndim:
                     return self.keep(indices, turns.view(indices.shape), assumed=True)
@@ -212,19 +227,19 @@ class Values:
                 self.keep(indices, turns.view(shape).movedim(-1, dim), assumed=True)
 
     def rely_on(self, tensors: Sequence[Tensor]) -> None:
-        """Their values are about to decide a shape."""
+        """Raise unless these tensors have values, since those are about to decide a shape."""
         if not all(map(is_known, tensors)):
             raise placeholder.needs_values()
         self.note_a_read(tensors)
         if any(map(is_on_card, tensors)):
-            self._context.wait_for_a_value()
+            self._wait()
         if any(is_assumed(x) for x in tensors):
-            self._context.note(_LONGEST if self._context.has_generated else _BALANCED)
+            self._context.note(_LONGEST if self._context.findings.has_generated else _BALANCED)
 
     def readable(self, x: Tensor) -> Tensor | None:
-        """Its values, or None. Assumed numbers may steer a model, but are never shown."""
+        """A tensor's values, or None. Assumed numbers may steer a model, but are never shown."""
         if is_on_card(x):
-            self._context.wait_for_a_value()
+            self._wait()
         if is_known(x) and (x.dtype == torch.bool or not is_assumed(x)):
             self.note_a_read([x])
             return real(x)
@@ -242,12 +257,11 @@ class Values:
     def tolist(self, x: Tensor, shape: Sequence[int] | None = None) -> Any:
         shape = x.shape if shape is None else shape
         if (values := self.readable(x)) is not None:
-            with torch._C._DisableTorchDispatch():
+            with unsimulated():
                 return values.reshape(shape).tolist()
-        if self._context.has_generated and is_known(x) and not x.is_floating_point():
-            with (
-                torch._C._DisableTorchDispatch()
-            ):  # code pads them, and makes a tensor of them again
+        if self._context.findings.has_generated and is_known(x) and not x.is_floating_point():
+            # Code pads generated tokens, and makes a tensor of them again, so they need a value.
+            with unsimulated():
                 return tree_map(placeholder.Assumed, real(x).reshape(shape).tolist())
         if shape and not x.is_floating_point() and self._context.modules.in_forward:
             raise placeholder.needs_values()
@@ -255,14 +269,12 @@ class Values:
         return np.array(unknown, dtype=object).repeat(x.numel()).reshape(shape).tolist()
 
     def numpy(self, x: Tensor) -> Any:
-        """Unknown floats are NaN. Integers are 0, which is a valid index, so an image is black."""
+        """A tensor's values as an array. Unknown floats are NaN, and unknown integers are 0."""
         if (values := self.readable(x)) is not None:
-            with torch._C._DisableTorchDispatch():
+            with unsimulated():
                 return values.numpy().copy()
         if self._context.modules.in_forward:
             raise placeholder.needs_values()
-        if x.dtype == torch.uint8:
-            return np.zeros(x.shape, np.uint8)
-        with torch._C._DisableTorchDispatch():
+        with unsimulated():
             dtype = torch.empty(0, dtype=x.dtype, device="cpu").numpy().dtype
         return placeholder.array(x.shape, dtype)

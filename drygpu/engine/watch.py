@@ -11,7 +11,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from drygpu import lines
-from drygpu.engine.interrupts import raise_waiting_interrupt, safe_interrupts
+from drygpu.interrupts import raise_waiting_interrupt, safe_interrupts
 from drygpu.patches import SharedSetting
 from drygpu.rules.rule import rule_for
 
@@ -56,12 +56,13 @@ class Watch(TorchDispatchMode):
 
     def __init__(self, run: Run, on_resize: OnResize = lambda _: None) -> None:
         super().__init__()
-        self._run, self.on_resize = run, on_resize
+        self._run = run
+        self.on_resize = on_resize
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if types and any(hasattr(each, "__tensor_flatten__") for each in types):
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return self.unwrap(func, types, args, kwargs or {})
         if torch._C._get_dispatch_mode(FAKE_MODE) and self.passes_on_fakes():
             return func(*args, **kwargs or {})
@@ -105,7 +106,8 @@ def _seeing_resizes() -> Iterator[None]:
         if (contents := getattr(storage, "contents", None)) is None:
             torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
         else:  # a simulated one has no memory, so only the size is noted
-            contents.resized_to, contents.values = size, None
+            contents.resized_to = size
+            contents.values = None
         for mode in _get_current_dispatch_mode_stack():
             if isinstance(mode, Watch):
                 mode.on_resize(storage)

@@ -5,7 +5,6 @@ import io
 import os
 import shutil
 import stat
-import sys
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +12,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from drygpu import patches
 from drygpu.files import diversion
-from drygpu.files.diversion import WRITES, Diversion, current, diverts, switched_off
-from drygpu.files.view import View, fail
+from drygpu.files.diversion import Diversion, diverts, of_files, switched_off
+from drygpu.files.view import WRITES, View, fail
+from drygpu.patches import GUARDS, attribute
 
 _REAL_FILE_IO = io.FileIO
-_CANNOT_EXECUTE = 126 if os.name == "nt" else 126 << 8  # as `os.system` gives a shell's status
 
 
 @contextmanager
@@ -65,15 +63,26 @@ def _diverted_opener(opener: Callable[[Any, int], int] | None) -> Callable[[Any,
     return open_it
 
 
-@patches.replaces("builtins", "open", when=current)
-@patches.replaces("io", "open", when=current)
-def _open(active: Diversion, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """Through an opener, so that the file object keeps the name that the caller gave."""
+@GUARDS.replaces("builtins", "open", when=of_files)
+@GUARDS.replaces("io", "open", when=of_files)
+def _open(
+    active: Diversion,
+    original: Any,
+    file: Any,
+    mode: str = "r",
+    buffering: int = -1,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+    closefd: bool = True,
+    opener: Any = None,
+) -> Any:
+    """Open the file through an opener, so that it keeps the name that the caller gave."""
     with switched_off():
-        kwargs["opener"] = _diverted_opener(kwargs.get("opener"))
-        opened = original(file, *args, **kwargs)
-        if opened.writable() and not isinstance(file, int):
-            active.open_files[opened] = active.view.resolve(file)
+        opener = _diverted_opener(opener)
+        opened = original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+    if opened.writable() and not isinstance(file, int):
+        active.note_a_write(file)
     return opened
 
 
@@ -83,24 +92,26 @@ class _LikeFileIO(ABCMeta):
 
 
 class FileIO(io.FileIO, metaclass=_LikeFileIO):
-    """It takes the place of `io.FileIO`, which must stay a class."""
+    """The stand-in for `io.FileIO`, which must stay a class."""
 
     def __init__(
         self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None
     ) -> None:
-        opener = _diverted_opener(opener) if current() else opener
+        opener = _diverted_opener(opener) if of_files() else opener
         with switched_off():
             super().__init__(file, mode, closefd, opener)
 
 
-patches.WHILE_INSTALLED.append(partial(patches.attribute, io, "FileIO", FileIO))
+GUARDS.settings.append(partial(attribute, io, "FileIO", FileIO))
 
 
 def _reads(follows: bool, view: View, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(path, int) or kwargs.get("dir_fd") not in (None, *view.open_folders):
+    is_anothers_descriptor = kwargs.get("dir_fd") not in (None, *view.open_folders)
+    if isinstance(path, int) or is_anothers_descriptor or not view.has_changes:
         return original(path, *args, **kwargs)
     with _naming(path):
-        follow, dir_fd = kwargs.get("follow_symlinks", follows), kwargs.pop("dir_fd", None)
+        follow = kwargs.get("follow_symlinks", follows)
+        dir_fd = kwargs.pop("dir_fd", None)
         return original(view.place(view.resolve(path, follow, dir_fd)), *args, **kwargs)
 
 
@@ -115,7 +126,8 @@ def _changes(view: View, original: Any, path: Any, *args: Any, **kwargs: Any) ->
     if isinstance(path, int):  # one that was opened only to read is a real file's
         return original(path, *args, **kwargs) if _is_writable(path) else None
     with _naming(path):
-        follow, dir_fd = kwargs.get("follow_symlinks", True), kwargs.pop("dir_fd", None)
+        follow = kwargs.get("follow_symlinks", True)
+        dir_fd = kwargs.pop("dir_fd", None)
         return original(view.to_write(_existing(view, path, follow, dir_fd)), *args, **kwargs)
 
 
@@ -171,17 +183,21 @@ def _link(view: View, original: Any, src: Any, dst: Any, **_: Any) -> None:
     _creates(view, partial(original, view.to_write(_existing(view, src))), dst)
 
 
-@patches.replaces("shutil", "copy2", when=current)
+@GUARDS.replaces("shutil", "copy2", when=of_files)
 def _copy_with_metadata(_: object, original: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
-    """On Windows it would call the system's own copy, so take the steps that it takes elsewhere."""
-    shutil.copystat(src, copied := shutil.copy(src, dst, **kwargs), **kwargs)
+    """Copy as `copy2` does on Linux. On Windows it would call the system's own copy."""
+    copied = shutil.copy(src, dst, **kwargs)
+    shutil.copystat(src, copied, **kwargs)
     return copied
 
 
 @diverts("os", "chdir")
 def _change_folder(view: View, original: Any, path: Any) -> None:
     with _naming(path):
-        original(path) if isinstance(path, int) else view.enter(view.resolve(path))
+        if isinstance(path, int):
+            original(path)
+        else:
+            view.enter(view.resolve(path))
 
 
 diverts("os", "getcwd")(lambda view, _: view.working_folder())
@@ -198,7 +214,8 @@ def _changed_folder(view: View, path: Any) -> str | None:
 
 @diverts("os", "listdir")
 def _list(view: View, original: Any, path: Any = None) -> list[Any]:
-    with _naming(path := "." if path is None else path):
+    path = "." if path is None else path
+    with _naming(path):
         if (folder := _changed_folder(view, path)) is None:
             return original(path)
         return [os.fsencode(x) if isinstance(path, bytes) else x for x in view.names_in(folder)]
@@ -206,7 +223,8 @@ def _list(view: View, original: Any, path: Any = None) -> list[Any]:
 
 @diverts("os", "scandir")
 def _scan(view: View, original: Any, path: Any = None) -> Any:
-    with _naming(path := "." if path is None else path):
+    path = "." if path is None else path
+    with _naming(path):
         if (folder := _changed_folder(view, path)) is None:
             return original(path)
         shown = "" if isinstance(path, int) else os.fsdecode(path)
@@ -217,7 +235,8 @@ class _Entry:
     """An `os.DirEntry`, which Python code cannot make."""
 
     def __init__(self, shown: str, folder: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(shown, name)
+        self.name = name
+        self.path = os.path.join(shown, name)
         self._resolved = os.path.join(folder, name)
 
     def __fspath__(self) -> str:
@@ -259,12 +278,13 @@ class _Entries:
     def close(self, *_: object) -> None:
         self._entries = iter([])
 
-    __enter__, __exit__ = __iter__, close
+    __enter__ = __iter__
+    __exit__ = close
 
 
-@patches.replaces("tempfile", "NamedTemporaryFile", when=current)
+@GUARDS.replaces("tempfile", "NamedTemporaryFile", when=of_files)
 def _temporary_file(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """It deletes itself with an `os.unlink` that it has kept, so that must get our copy's path."""
+    """Give a temporary file our copy's path, since it deletes itself with the real `os.unlink`."""
     file = original(*args, **kwargs)
     file._closer.name = diversion.to_read(file.name)
     return file
@@ -283,22 +303,14 @@ def _connect(view: View, original: Any, database: Any, *args: Any, **kwargs: Any
     place = view.place(path)
     if os.path.isdir(view.place(os.path.dirname(path))) and options.get("immutable") != ["1"]:
         place = view.to_write(path)
-        for journal in (f"{path}-journal", f"{path}-wal") if not view.is_real(path) else ():
-            view.to_write(journal)
-            view.hide(journal)  # so that it is gone once sqlite deletes the copy
+        if not view.is_real(path):
+            for journal in (f"{path}-journal", f"{path}-wal"):
+                view.to_write(journal)
+                view.hide(journal)  # so that it is gone once sqlite deletes the copy
     return original(f"file:{quote(place)}?{address.query}" if address else place, *args, **kwargs)
 
 
-@patches.replaces("numpy.lib._datasource:_FileOpeners", "__getitem__", when=current)
+@GUARDS.replaces("numpy.lib._datasource:_FileOpeners", "__getitem__", when=of_files)
 def _numpys_opener(_: object, original: Any, openers: Any, extension: str | None) -> Any:
     """`np.savetxt` and `np.loadtxt` have kept Python's own `open` in a table."""
     return original(openers, extension) if extension else open
-
-
-@patches.replaces("os", "system", when=current)
-def _run_a_command(active: Diversion, original: Any, command: Any) -> int:
-    """`os.system` reports a failure by its status, and callers do not expect it to raise."""
-    if active.allows_programs:
-        return original(command)
-    print(f"{diversion.NO_PROGRAMS}: {command}", file=sys.stderr)
-    return _CANNOT_EXECUTE

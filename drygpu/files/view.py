@@ -1,24 +1,28 @@
 """The files as a simulated run sees them: the real ones, with its own changes laid over them.
 
-A view's folder has a copy of each file that the run has written, under that file's whole path, and
-a log of the real files that it has renamed or removed. Those are not touched, and not copied.
-All of this is on disk, so a data loader's workers see the same files.
+A run's folder has a copy of each file that it has written, under that file's whole path, and a log
+of the real files that it has renamed or removed. Those are not touched, and not copied. All of this
+is on disk, so a data loader's workers see the same files.
 
 The methods call `os` directly, so they must run with the diversion off.
 """
 
 import errno
-import filecmp
 import json
 import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NoReturn
 
-COPIES = "files"  # the folder of copies, inside a view's own
+WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # the flags of `os.open` that write
+# Inside a run's folder: the copies that a view keeps, and those that an overlay keeps.
+COPIES = "files"
+OVERLAYS_COPIES = "overlay"
+ROOTS = COPIES, OVERLAYS_COPIES
 _DEVICES = ("/dev", "/proc", "/sys") if os.name != "nt" else ()
 _MOST_LINKS = 40  # in one path, as on Linux
 
@@ -31,32 +35,126 @@ def fail(number: int, path: Any) -> NoReturn:
     raise OSError(number, os.strerror(number), os.fspath(path))
 
 
-def copy_of(folder: str, path: str) -> str:
-    """Where the view in `folder` keeps its copy of the absolute `path`."""
+def copy_under(root: str, path: str) -> str:
+    """Where the folder `root` keeps its copy of the absolute `path`."""
     drive, rest = os.path.splitdrive(path)
     drive = drive.replace(":", "").strip("\\/")
-    return os.path.normpath(os.path.join(folder, COPIES, drive, rest.lstrip("\\/")))
+    return os.path.normpath(os.path.join(root, drive, rest.lstrip("\\/")))
+
+
+def copies_of(folder: str, path: str) -> list[str]:
+    """Each place where the run in `folder` may have its copy of `path`."""
+    return [copy_under(os.path.join(folder, root), path) for root in ROOTS]
+
+
+def path_of(relative: str) -> str:
+    """Undo `copy_under`. On Windows, a copy's first name is a drive's letter, or a server's."""
+    if os.name != "nt":
+        return os.sep + relative
+    first, _, rest = relative.partition(os.sep)
+    return f"{first}:{os.sep}{rest}" if len(first) == 1 else 2 * os.sep + relative
+
+
+def size_and_date(path: str) -> tuple[int, int]:
+    status = os.lstat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+@dataclass
+class _Moves:
+    """The renames and removals at one path and below it, as a tree of names."""
+
+    has_moved: bool = False
+    origin: str | None = None  # if so, the real path that now shows here. None if nothing does
+    children: dict[str, "_Moves"] = field(default_factory=dict)
+
+    def find(self, path: str) -> "_Moves | None":
+        node = self
+        for name in _names_in_path(path):
+            if name not in node.children:
+                return None
+            node = node.children[name]
+        return node
+
+    def put(self, path: str, new: "_Moves") -> None:
+        *parents, last = _names_in_path(path)
+        node = self
+        for name in parents:
+            node = node.children.setdefault(name, _Moves())
+        node.children[last] = new
+
+    def origin_of(self, path: str) -> str | None:
+        """The real path that shows at `path`, which need not exist. None if that was removed."""
+        origin: str | None = path
+        names = _names_in_path(path)
+        node = self
+        for depth, name in enumerate(names, start=1):
+            if name not in node.children:
+                break
+            node = node.children[name]
+            if node.has_moved:
+                origin = node.origin and os.path.join(node.origin, *names[depth:])
+        return origin
+
+    def move(self, source: str, target: str | None) -> None:
+        """Rename `source`, with all that has happened below it. With no `target`, remove it."""
+        moved = self.find(source) or _Moves()
+        moved.origin = self.origin_of(source)
+        moved.has_moved = True
+        self.put(source, _Moves(has_moved=True))
+        if target:
+            self.put(target, moved)
+
+
+def _names_in_path(path: str) -> list[str]:
+    return path.rstrip(os.sep).split(os.sep)
 
 
 class View:
-    def __init__(self, folder: str, real: Iterable[str]) -> None:
-        """`folder` is made at the first write. Writes in the folders `real` are not diverted."""
-        self.folder, self._real = folder, [folder, *real]
-        self._log, self._log_bytes = os.path.join(folder, "moves.jsonl"), 0
-        self._log_lock = threading.Lock()
-        self._moves: list[tuple[str, str | None]] = []  # from, and to or None for a removal
-        self._origins: dict[str, str | None] = {}  # the real path that shows at a moved one
-        self._copied: dict[str, tuple[int, int] | None] = {}  # each real file's size and date then
-        self._moved: dict[str, tuple[int, int] | None] = {}  # and when it was renamed or removed
-        self._entered: tuple[str, str] = ("", "")  # the working folder: really, and as it is seen
+    def __init__(self, folder: str, diverts: Callable[[str], bool] = lambda _: True) -> None:
+        """A view whose copies are in `folder`. It leaves alone any path that it never `diverts`."""
+        self.folder = folder  # it is made at the first write
+        self.copies = os.path.join(folder, COPIES)
         self.open_folders: dict[int, str] = {}  # by descriptor, for calls with a `dir_fd`
+        self._diverts = diverts
+        self._real = {folder}  # the paths at and below which a write is real
+        self._has_changes = False
+        self._moves = _Moves()
+        self._move_count = 0
+        self._log = os.path.join(folder, "moves.jsonl")
+        self._log_bytes = 0  # that have been read
+        self._log_lock = threading.Lock()
+        self._entered_place = ""  # the real working folder, after the run's last `chdir`
+        self._entered_folder = ""  # and that folder as the run sees it
+
+    def copy_of(self, path: str) -> str:
+        return copy_under(self.copies, path)
 
     def let_through(self, path: str) -> None:
         """From now on, write `path` and what is inside it for real."""
-        self._real.append(path)
+        self._real.add(path)
 
     def is_real(self, path: str) -> bool:
-        return _is_a_device(path) or any(is_within(path, each) for each in self._real)
+        """Whether a write to the resolved `path` goes to that path itself."""
+        if _is_a_device(path) or not self._diverts(path):
+            return True
+        while path not in self._real:
+            parent = os.path.dirname(path)
+            if parent == path:
+                return False
+            path = parent
+        return True
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the run, or one of its workers, has changed anything yet."""
+        self._has_changes = self._has_changes or os.path.isdir(self.copies)
+        return self._has_changes
+
+    def count_moves(self) -> int:
+        """How many times the run has renamed or removed something real."""
+        self._read_the_log()
+        return self._move_count
 
     def resolve(self, path: Any, follow: bool = True, dir_fd: int | None = None) -> str:
         """The absolute path with no links in it. The last name may be a link, unless `follow`."""
@@ -75,65 +173,70 @@ class View:
             if _is_a_device(done) and done != "/dev":  # /dev/stdout must not lead to a log file
                 return os.path.join(done, *names)
             if (names or follow) and os.path.islink(place := self.place(done)):
-                if (links := links + 1) > _MOST_LINKS:
+                links += 1
+                if links > _MOST_LINKS:
                     fail(errno.ELOOP, path)
                 target = os.path.join(os.path.dirname(done), os.readlink(place))
-                done, *names = *PurePath(target).parts, *names
+                done, *inner_names = PurePath(target).parts
+                names = inner_names + names
         return done
 
     def place(self, path: str) -> str:
         """Where the resolved `path` is on disk. If there is no such file, neither is there."""
         if self.is_real(path):
             return path
-        copy, real = copy_of(self.folder, path), self._real_one(path)
-        is_both = real and _is_a_folder(copy) and _is_a_folder(real)
-        return copy if not real or (os.path.lexists(copy) and not is_both) else real
+        copy = self.copy_of(path)
+        real = self._real_one(path)
+        if not real:
+            return copy
+        is_both = _is_a_folder(copy) and _is_a_folder(real)
+        return copy if os.path.lexists(copy) and not is_both else real
 
     def _real_one(self, path: str) -> str | None:
-        """The real path that shows at `path`, which need not exist. None if that was removed."""
-        above = path
-        while self._origins and above != os.path.dirname(above):
-            if above in self._origins:
-                origin = self._origins[above]
-                return origin and origin + path[len(above) :]
-            above = os.path.dirname(above)
-        return path
+        return self._moves.origin_of(path) if self._move_count else path
 
     def names_in(self, folder: str) -> list[str]:
         names = dict.fromkeys(os.listdir(self.place(folder)))
-        if _is_a_folder(copy := copy_of(self.folder, folder)):
+        if _is_a_folder(copy := self.copy_of(folder)):
             names |= dict.fromkeys(os.listdir(copy))
-        for path in (each for each in self._origins if os.path.dirname(each) == folder):
-            names[os.path.basename(path)] = None
-            if not os.path.lexists(self.place(path)):
-                del names[os.path.basename(path)]
+        moves = self._moves.find(folder) or _Moves()
+        for name in list(moves.children):
+            if os.path.lexists(self.place(os.path.join(folder, name))):
+                names[name] = None
+            else:
+                names.pop(name, None)
         return list(names)
 
     def is_untouched(self, folder: str) -> bool:
         """Whether the real `folder` has just what the run would see there."""
-        if self.place(folder) != folder or os.path.lexists(copy_of(self.folder, folder)):
+        if self.place(folder) != folder or os.path.lexists(self.copy_of(folder)):
             return False
-        return not any(is_within(each, folder) for each in self._origins)
+        return self._moves.find(folder) is None
 
     def to_write(self, path: str, keep_contents: bool = True) -> str:
         """Where to write the resolved `path`. A real file is first copied there."""
-        now, copy = self.place(path), copy_of(self.folder, path)
+        now = self.place(path)
         if self.is_real(path) or _is_special(now):
             return now
-        if not os.path.isdir(parent := self.place(os.path.dirname(path))):
+        parent = self.place(os.path.dirname(path))
+        if not os.path.isdir(parent):
             fail(errno.ENOTDIR if os.path.lexists(parent) else errno.ENOENT, path)
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        copy = self.copy_of(path)
+        self._make_the_folders()
         os.makedirs(os.path.dirname(copy), exist_ok=True)
-        if now == path:
-            self._copied.setdefault(path, _size_and_date(path))
-        if now != copy and _is_a_folder(now):
+        if now == copy or not os.path.lexists(now):
+            return copy
+        if _is_a_folder(now):
             os.makedirs(copy, exist_ok=True)
-        elif now != copy and os.path.lexists(now):
-            if keep_contents or os.path.islink(now):
-                shutil.copy2(now, copy, follow_symlinks=False)
-            else:
-                os.close(os.open(copy, os.O_CREAT | os.O_WRONLY, os.stat(now).st_mode))
+        elif keep_contents or os.path.islink(now):
+            shutil.copy2(now, copy, follow_symlinks=False)
+        else:
+            os.close(os.open(copy, os.O_CREAT | os.O_WRONLY, os.stat(now).st_mode))
         return copy
+
+    def _make_the_folders(self) -> None:
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)  # the copies may be of private files
+        os.makedirs(self.copies, exist_ok=True)
 
     def to_create(self, path: str) -> str:
         if os.path.lexists(self.place(path)):
@@ -143,15 +246,15 @@ class View:
     def remove(self, path: str, is_a_folder: bool) -> None:
         now = self.place(path)
         if self.is_real(path):
-            return os.rmdir(path) if is_a_folder else os.remove(path)
+            return _remove(path, is_a_folder)
         if not os.path.lexists(now):
             fail(errno.ENOENT, path)
         if is_a_folder != _is_a_folder(now):
             fail(errno.ENOTDIR if is_a_folder else errno.EISDIR, path)
         if is_a_folder and self.names_in(path):
             fail(errno.ENOTEMPTY, path)
-        if os.path.lexists(copy := copy_of(self.folder, path)):
-            os.rmdir(copy) if is_a_folder else os.remove(copy)
+        if os.path.lexists(copy := self.copy_of(path)):
+            _remove(copy, is_a_folder)
         self.hide(path)
 
     def hide(self, path: str) -> None:
@@ -160,7 +263,8 @@ class View:
             self._add_to_the_log(path, None)
 
     def rename(self, source: str, target: str) -> None:
-        is_a_folder = _is_a_folder(now := self.place(source))
+        now = self.place(source)
+        is_a_folder = _is_a_folder(now)
         if not os.path.lexists(now):
             fail(errno.ENOENT, source)
         if source == target:
@@ -177,9 +281,11 @@ class View:
         elif self.is_real(source):
             shutil.move(source, destination)
         else:
-            if os.path.lexists(copy := copy_of(self.folder, source)):
+            if os.path.lexists(copy := self.copy_of(source)):
                 os.rename(copy, destination)
-            self._add_to_the_log(source, target)
+            real = self._real_one(source)
+            if (real and os.path.lexists(real)) or self._moves.find(source):
+                self._add_to_the_log(source, target)
 
     def _carry_out(self, source: str, destination: str) -> None:
         if is_a_folder := _is_a_folder(self.place(source)):
@@ -193,14 +299,23 @@ class View:
     def enter(self, folder: str) -> None:
         """Make the resolved `folder` the working one."""
         os.chdir(self.place(folder))
-        self._entered = os.getcwd(), folder
+        self._entered_place = os.getcwd()
+        self._entered_folder = folder
 
     def working_folder(self) -> str:
         really = os.getcwd()
-        return self._entered[1] if really == self._entered[0] else really
+        return self._entered_folder if really == self._entered_place else really
+
+    def leave_the_copies(self) -> None:
+        """If the run works in a folder that only it has, go to the nearest real one above that."""
+        if self._entered_place and is_within(os.getcwd(), self.folder):
+            folder = self.working_folder()
+            while not os.path.isdir(folder):
+                folder = os.path.dirname(folder)
+            os.chdir(folder)
 
     def _add_to_the_log(self, source: str, target: str | None) -> None:
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        self._make_the_folders()
         with open(self._log, "a", encoding="utf-8") as log:
             log.write(json.dumps([source, target]) + "\n")
         self._read_the_log()
@@ -211,100 +326,22 @@ class View:
             return
         with self._log_lock, open(self._log, "rb") as log:
             log.seek(self._log_bytes)
-            for line in (each for each in log if each.endswith(b"\n")):
-                self._move(*json.loads(line))
-                self._log_bytes += len(line)
-
-    def _move(self, source: str, target: str | None) -> None:
-        self._moves.append((source, target))
-        real, origins = self._real_one(source), dict[str, str | None]()
-        if real:
-            self._moved.setdefault(real, _size_and_date(real))
-        for path, origin in self._origins.items():
-            if not is_within(path, source):
-                origins |= {} if target and is_within(path, target) else {path: origin}
-            elif target:
-                origins[target + path[len(source) :]] = origin
-        self._origins = origins | {source: None} | ({target: real} if target else {})
-
-    def written(self) -> Iterator[tuple[str, str]]:
-        """Each path that has a copy, and that copy. A folder comes before what is in it."""
-        root = os.path.join(self.folder, COPIES)
-        for folder, folders, files in os.walk(root):
-            for copy in (os.path.join(folder, name) for name in folders + files):
-                yield _path_of(os.path.relpath(copy, root)), copy
-
-    @property
-    def has_changes(self) -> bool:
-        self._read_the_log()
-        return bool(self._moves) or not all(_is_a_folder(copy) for _, copy in self.written())
-
-    def changed_meanwhile(self) -> list[str]:
-        """What the run has written, renamed or removed, and something else has since changed."""
-        self._read_the_log()
-        written = [
-            (path, then)
-            for path, then in self._copied.items()
-            if not (_is_a_folder(path) or self.is_real(path) or self._was_only_read(path))
-        ]
-        return [x for x, then in [*written, *self._moved.items()] if _size_and_date(x) != then]
-
-    def _was_only_read(self, path: str) -> bool:
-        """Such as a database, which is opened for writing and so has a copy."""
-        then, copy = self._copied.get(path), copy_of(self.folder, path)
-        if not then or then != _size_and_date(copy) or self._real_one(path) != path:
-            return False
-        return os.path.lexists(path) and os.lstat(path).st_mode == os.lstat(copy).st_mode
-
-    def apply(self) -> None:
-        """Make the run's changes to the real files."""
-        self._read_the_log()
-        for source, target in self._moves:
-            if target and os.path.lexists(source):
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                shutil.move(source, target)
-            elif not target:
-                os.rmdir(source) if _is_a_folder(source) else os.remove(source)
-        for path, copy in [each for each in self.written() if not self._was_only_read(each[0])]:
-            if _is_a_folder(copy):
-                os.makedirs(path, os.stat(copy).st_mode, exist_ok=True)
-            elif not os.path.lexists(path):
-                shutil.move(copy, path)
-            elif not os.path.islink(copy):  # in place, as the run would, so that hard links follow
-                if not filecmp.cmp(copy, path, shallow=False):
-                    shutil.copyfile(copy, path)
-                shutil.copystat(copy, path)
+            for line in log:
+                if line.endswith(b"\n"):  # if not, it is still being written
+                    self._moves.move(*json.loads(line))
+                    self._move_count += 1
+                    self._log_bytes += len(line)
 
 
-class VisitorsView(View):
-    """For a thread that a block starts. It sees the real files, and those that only the block has.
-
-    So a logger's thread finds the folder that the block has made for it.
-    """
-
-    def is_real(self, path: str) -> bool:
-        new = (each for each in (path, os.path.dirname(path)) if not os.path.lexists(each))
-        return super().is_real(path) or not any(
-            os.path.lexists(copy_of(self.folder, x)) for x in new
-        )
-
-    def names_in(self, folder: str) -> list[str]:
-        return os.listdir(self.place(folder))
-
-    def _read_the_log(self) -> None:
-        """What the block has renamed or removed is still where it was."""
-
-
-def _path_of(relative: str) -> str:
-    """The reverse of `copy_of`. On Windows the first name is a drive's letter, or a server's."""
-    if os.name != "nt":
-        return os.sep + relative
-    first, _, rest = relative.partition(os.sep)
-    return f"{first}:{os.sep}{rest}" if len(first) == 1 else 2 * os.sep + relative
+def _remove(path: str, is_a_folder: bool) -> None:
+    if is_a_folder:
+        os.rmdir(path)
+    else:
+        os.remove(path)
 
 
 def _is_a_device(path: str) -> bool:
-    is_in_one = any(is_within(path, each) for each in _DEVICES) or path.startswith("\\\\.\\")
+    is_in_one = any(is_within(path, folder) for folder in _DEVICES) or path.startswith("\\\\.\\")
     return is_in_one and not is_within(path, "/dev/shm")
 
 
@@ -313,10 +350,6 @@ def _is_a_folder(path: str) -> bool:
 
 
 def _is_special(path: str) -> bool:
-    """Such as a named pipe, which holds nothing that could be lost."""
+    """Whether it is something like a named pipe, which holds nothing that could be lost."""
     mode = os.lstat(path).st_mode if os.path.lexists(path) else stat.S_IFREG
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode))
-
-
-def _size_and_date(path: str) -> tuple[int, int] | None:
-    return (os.lstat(path).st_size, os.lstat(path).st_mtime_ns) if os.path.lexists(path) else None

@@ -16,7 +16,8 @@ class Pool:
 
     def __init__(self, is_small: bool, stream: int, settings: AllocatorSettings) -> None:
         self._max_split_bytes = settings.max_split_bytes
-        self.name, self.stream = "small_pool" if is_small else "large_pool", stream
+        self.name = "small_pool" if is_small else "large_pool"
+        self.stream = stream
         self.page_bytes = (2 if is_small else 20) * _MIB
         self.smallest_remainder = 512 if is_small or settings.expandable else _MIB + 1
         self._by_size: list[tuple[int, int]] = []  # (size, address), sorted
@@ -30,7 +31,8 @@ class Pool:
         index = bisect_left(self._by_size, (size, 0))
         if index == len(self._by_size):
             return None
-        found, is_oversize = self._by_size[index][0], size >= self._max_split_bytes
+        found = self._by_size[index][0]
+        is_oversize = size >= self._max_split_bytes
         if found >= (size + self.page_bytes if is_oversize else self._max_split_bytes):
             return None
         return self.cut(self._by_size[index][1], size)
@@ -49,7 +51,8 @@ class Pool:
             start, _ = self.remove(self.start_of[start])
         if end in self.end_of:
             _, end = self.remove(end)
-        self.end_of[start], self.start_of[end] = end, start
+        self.end_of[start] = end
+        self.start_of[end] = start
         insort(self._by_size, (end - start, start))
 
     def remove(self, start: int) -> tuple[int, int]:
@@ -62,7 +65,9 @@ class Allocator:
     """On a card with room to spare. With `expandable` segments, each pool has one, which grows."""
 
     def __init__(self, settings: AllocatorSettings = DEFAULTS) -> None:
-        self.settings, self.expandable, self.reserved = settings, settings.expandable, 0
+        self.settings = settings
+        self.expandable = settings.expandable
+        self.reserved = 0
         self.pools: dict[tuple[bool, int], Pool] = {}  # a block serves only the stream that made it
         self.in_use: dict[Hashable, tuple[Pool, int, int]] = {}
 

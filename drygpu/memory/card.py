@@ -4,15 +4,17 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
+from drygpu.cards import Card
 from drygpu.memory.allocator import Allocator, Pool, round_up
 from drygpu.memory.settings import AllocatorSettings
 from drygpu.memory.snapshot import History
-from drygpu.trace import CardFigures
 
 _COUNTS = "allocation segment active inactive_split".split()
 _BYTES = "allocated_bytes reserved_bytes active_bytes inactive_split_bytes requested_bytes".split()
@@ -21,24 +23,38 @@ _SAME_AS = {"active": "allocation", "active_bytes": "allocated_bytes"}
 _KIB = 1024
 # Before that, cuBLASLt had a workspace of its own, and only Hopper's cuBLAS had the large one.
 _LT_SHARES_THE_WORKSPACE = torch.__version__ >= "2.12"
-_FIELDS = "current", "peak", "allocated", "freed"
 _ALL_TO_ALL_BYTES = 33 * 10**8  # for the buffers between each pair of ranks (NVIDIA/nccl#1685)
 
 
+@dataclass(slots=True)
+class _Statistic:
+    """One entry of `torch.cuda.memory_stats`."""
+
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0  # in all, so far
+    freed: int = 0
+
+
 class CardMemory(Allocator):
-    def __init__(self, card: CardFigures) -> None:
+    def __init__(self, card: Card, when_full: Callable[[str], None]) -> None:
+        """`when_full` gets torch's message for an allocation that does not fit, and may raise."""
         super().__init__()
-        self._card, self.total = card, card.total_bytes
+        self._card = card
+        self.total = card.total_bytes
         self.capacity: float = self.total - card.context_bytes
-        self.history, self.nccl_bytes = History(), Counter[str]()
-        self.preferred: list[tuple[Pool, int, int]] = []  # blocks to take first, if they are free
+        self.history = History()
+        self.nccl_bytes = Counter[str]()
+        self._preferred: list[tuple[Pool, int, int]] = []
         self._requests: list[tuple[Hashable, int, int]] = []
         self._requested: dict[Hashable, int] = {}
-        self._stats: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+        self._stats: dict[tuple[str, str], _Statistic] = defaultdict(_Statistic)
         self._segments: dict[int, int] = {}  # the end of each, by its start
-        self._retries = self._failures = self._most_reserved = 0
+        self._retries = 0
+        self._failures = 0
+        self._most_reserved = 0
         self._set_by_the_code: AllocatorSettings | None = None
-        self.when_full: Callable[[str], None] = _raise
+        self._when_full = when_full
 
     def configure(self, text: str) -> None:
         self._set_by_the_code = AllocatorSettings.parse(text)
@@ -50,7 +66,8 @@ class CardMemory(Allocator):
         return notes
 
     def request(self, tensor: Hashable, nbytes: int, stream: int = 0) -> None:
-        old, old_bytes = self.in_use.get(tensor), self._requested.get(tensor, 0)
+        old = self.in_use.get(tensor)
+        old_bytes = self._requested.get(tensor, 0)
         if not self.reserved:  # torch reads its settings at the first allocation
             super().__init__(self._set_by_the_code or AllocatorSettings.from_the_environment())
         super().request(tensor, nbytes, stream)
@@ -62,8 +79,19 @@ class CardMemory(Allocator):
         if old:
             self._count_block(*old, old_bytes, sign=-1)
 
+    @contextmanager
+    def preferring(self, blocks: list[tuple[Pool, int, int]]) -> Iterator[None]:
+        """Serve the block's requests from these `blocks` first, if they are free and fit."""
+        try:
+            self._preferred = blocks
+            yield
+        finally:
+            self._preferred = []
+
     def take(self, pool: Pool, size: int) -> tuple[int, int] | None:
-        for start, end in (each[1:] for each in self.preferred if each[0] is pool):
+        for its_pool, start, end in self._preferred:
+            if its_pool is not pool:
+                continue
             around = [(a, b) for a, b in pool.end_of.items() if a <= start and end <= b]
             if around and 0 <= end - start - size < pool.smallest_remainder:
                 self._cut(pool, *around[0], start, end)
@@ -81,15 +109,19 @@ class CardMemory(Allocator):
         self._count("allocation", pool, sign)
         self._count("allocated_bytes", pool, sign * (end - start))
         self._count("requested_bytes", pool, sign * requested)
-        for action in ["alloc"] if sign > 0 else ["free_requested", "free_completed"]:
+        actions = ["alloc"] if sign > 0 else ["free_requested", "free_completed"]
+        for action in actions:
             self.history.add(action, start, requested, pool.stream)
 
     def _count(self, name: str, pool: Pool, change: int) -> None:
         for stat in (self._stats[name, "all"], self._stats[name, pool.name]):
-            stat[0] += change
-            if stat[0] > stat[1]:
-                stat[1] = stat[0]
-            stat[2 if change > 0 else 3] += abs(change)
+            stat.current += change
+            if change < 0:
+                stat.freed -= change
+                continue
+            stat.allocated += change
+            if stat.current > stat.peak:
+                stat.peak = stat.current
 
     def grow(self, pool: Pool, size: int) -> None:
         """A full card gives its empty segments back to CUDA, and tries again."""
@@ -102,7 +134,7 @@ class CardMemory(Allocator):
         if self.reserved + (nbytes := self.growth_for(pool, size)) > self.capacity:
             self._failures += 1
             self.history.add("oom", 0, size, pool.stream, device_free=self.free)
-            self.when_full(self._message(size if self.expandable else nbytes))
+            self._when_full(self._message(size if self.expandable else nbytes))
             self.capacity = math.inf  # the command goes on, to find how much the run needs
         super().grow(pool, size)
         self._most_reserved = max(self._most_reserved, self.reserved)
@@ -133,7 +165,8 @@ class CardMemory(Allocator):
     def use_nccl(self, group: str, is_all_to_all: bool) -> None:
         """A group takes its memory at its first collective, and more at its first all-to-all."""
         needs = self._card.communicator_bytes
-        needs += _ALL_TO_ALL_BYTES * (is_all_to_all and needs > 0)
+        if needs and is_all_to_all:
+            needs += _ALL_TO_ALL_BYTES
         more = max(0, needs - self.nccl_bytes[group])
         self.nccl_bytes[group] += more
         self.capacity = min(self.capacity, self.total - self._outside)
@@ -145,7 +178,7 @@ class CardMemory(Allocator):
     def use_cublas(self, in_backward: bool, through_lt: bool, stream: int) -> None:
         """Each thread keeps a workspace from its first matmul on. Backward passes have a thread."""
         if (workspace := ("cuBLAS", in_backward)) not in self.in_use:
-            self.request(workspace, cublas_workspace_bytes(self._card.capability), stream)
+            self.request(workspace, cublas_workspace_bytes(self._card.generation), stream)
         needs_its_own = through_lt and not _LT_SHARES_THE_WORKSPACE
         if needs_its_own and (workspace := ("cuBLASLt", in_backward)) not in self.in_use:
             self.request(workspace, _KIB * int(os.getenv("CUBLASLT_WORKSPACE_SIZE", _KIB)), stream)
@@ -157,49 +190,59 @@ class CardMemory(Allocator):
     def reserved_with_room(self) -> int:
         """The most that was reserved, or would have been if the card had never been full."""
         roomy = Allocator(self.settings)
-        for request in self._requests if self._retries else []:
-            roomy.request(*request)
+        if self._retries:
+            for request in self._requests:
+                roomy.request(*request)
         return max(roomy.reserved, self._most_reserved)
 
     def statistics(self) -> dict[str, Any]:
-        """Split blocks are counted only now, so their peak is the highest that has been read."""
-        for pool in self.pools.values():
-            free = [x for p in self.pools.values() if p.name == pool.name for x in p.end_of.items()]
-            split = [b - a for a, b in free if not self.expandable and self._segments.get(a) != b]
-            for name, now in {
-                "inactive_split": len(split),
-                "inactive_split_bytes": sum(split),
-            }.items():
-                self._count(name, pool, now - self._stats[name, pool.name][0])
+        """What `torch.cuda.memory_stats_as_nested_dict` gives."""
+        self._count_split_blocks()
         stats: dict[str, Any] = {
             name: {
-                pool: dict(zip(_FIELDS, self._stats[_SAME_AS.get(name, name), pool], strict=True))
+                pool: asdict(self._stats[_SAME_AS.get(name, name), pool])
                 for pool in ("all", "small_pool", "large_pool")
             }
             for name in _COUNTS + _BYTES
         }
-        stats |= dict.fromkeys(
-            ["oversize_allocations", "oversize_segments"], dict.fromkeys(_FIELDS, 0)
-        )
-        _, _, made, freed = self._stats["segment", "all"]
-        stats |= dict(num_device_alloc=made, num_device_free=freed, num_sync_all_streams=0)
         return stats | dict(
-            num_alloc_retries=self._retries, num_ooms=self._failures, max_split_size=-1
+            oversize_allocations=asdict(_Statistic()),
+            oversize_segments=asdict(_Statistic()),
+            num_device_alloc=self._stats["segment", "all"].allocated,
+            num_device_free=self._stats["segment", "all"].freed,
+            num_sync_all_streams=0,
+            num_alloc_retries=self._retries,
+            num_ooms=self._failures,
+            max_split_size=-1,
         )
+
+    def _count_split_blocks(self) -> None:
+        """Count the free parts of segments in use. Their peak is the highest that was asked for."""
+        for pool in self.pools.values():
+            sizes = [
+                end - start
+                for alike in self.pools.values()
+                if alike.name == pool.name and not self.expandable
+                for start, end in alike.end_of.items()
+                if self._segments.get(start) != end
+            ]
+            for name, now in [("inactive_split", len(sizes)), ("inactive_split_bytes", sum(sizes))]:
+                self._count(name, pool, now - self._stats[name, pool.name].current)
 
     def snapshot(self) -> dict[str, Any]:
         return self.history.snapshot(self, self._requested)
 
     def reset_peaks(self) -> None:
         for stat in self._stats.values():
-            stat[1] = stat[0]
+            stat.peak = stat.current
 
     def reset_totals(self) -> None:
         for stat in self._stats.values():
-            stat[2:] = 0, 0
+            stat.allocated = 0
+            stat.freed = 0
 
     def _message(self, nbytes: int) -> str:
-        allocated = self._stats["allocated_bytes", "all"][0]
+        allocated = self._stats["allocated_bytes", "all"].current
         return (
             f"CUDA out of memory. Tried to allocate {_size(nbytes)}. GPU 0 has a total capacity of "
             f"{_size(self.total)} of which {_size(self.free)} is free. Including non-PyTorch "
@@ -218,10 +261,6 @@ def cublas_workspace_bytes(capability: tuple[int, int]) -> int:
         return _KIB * sum(int(size) * int(count) for size, count in parts)
     is_large = capability >= (9, 0) if _LT_SHARES_THE_WORKSPACE else capability == (9, 0)
     return _KIB * (32 * 1024 if is_large else 2 * 4096 + 8 * 16)
-
-
-def _raise(message: str) -> None:
-    raise torch.OutOfMemoryError(message)
 
 
 def _size(nbytes: int) -> str:

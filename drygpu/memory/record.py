@@ -116,7 +116,9 @@ class Record:
         """The bytes of each kind, after every allocation and release in turn."""
         timeline: dict[str, list[int]] = {}
         for kind in self._kinds():
-            changes = (nbytes if each.kind == kind else 0 for each, nbytes in self._changes)
+            changes = (
+                nbytes if allocation.kind == kind else 0 for allocation, nbytes in self._changes
+            )
             timeline[kind] = list(accumulate(changes, _add))
         return timeline
 
@@ -162,4 +164,5 @@ class Record:
         self._held += nbytes - allocation.nbytes
         allocation.nbytes = nbytes
         if self._held > self.peak:
-            self.peak, self._changes_to_peak = self._held, len(self._changes)
+            self.peak = self._held
+            self._changes_to_peak = len(self._changes)

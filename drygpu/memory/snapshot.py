@@ -33,7 +33,7 @@ class History:
             self._frames.pop(address, None)
         if not self._enabled:
             return
-        stack = ((each.f_code, each.f_lineno) for each in lines.frames())
+        stack = ((frame.f_code, frame.f_lineno) for frame in lines.frames())
         frames = [_frame(code, line) for code, line in stack if not lines.is_ours(code.co_filename)]
         if action == "alloc":
             self._frames[address] = frames

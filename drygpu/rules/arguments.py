@@ -14,12 +14,16 @@ class Call(dict[str, Any]):
     """An operator's arguments by name; also its name, result, and tensor arguments in order."""
 
     def __init__(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any = None) -> None:
-        super().__init__(zip((each.name for each in op._schema.arguments), args, strict=False))
+        super().__init__(
+            zip((argument.name for argument in op._schema.arguments), args, strict=False)
+        )
         self.update(kwargs)
-        self.op, self.args, self.result = op, args, result
+        self.op = op
+        self.args = args
+        self.result = result
         self.name: str = op.name()
         self.is_backward = "backward" in self.name
-        self.tensors = [each for each in args if isinstance(each, Tensor)]
+        self.tensors = [argument for argument in args if isinstance(argument, Tensor)]
 
     def written(self) -> dict[str, Any]:
         """The arguments that it changes in place, by name."""
@@ -41,9 +45,9 @@ def with_each_tensor(change: Any, value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)([with_each_tensor(change, each) for each in value])
+        return type(value)([with_each_tensor(change, item) for item in value])
     if type(value) is dict:
-        return {name: with_each_tensor(change, each) for name, each in value.items()}
+        return {name: with_each_tensor(change, item) for name, item in value.items()}
     return value
 
 

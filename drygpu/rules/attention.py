@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drygpu.cards import Card
 from drygpu.rules.arguments import HALF, Call, gradients_wanted
 from drygpu.rules.rule import HIGHER_ORDER_FLOPS, Dispatch, entry
-from drygpu.trace import CardFigures, Work
+from drygpu.trace import Work
 
 aten = torch.ops.aten
 _EFFICIENT_KERNEL_SHARES_HEADS = torch.__version__ >= "2.14"  # pytorch/pytorch#191085
 
 
 def _kernel(
-    card: CardFigures,
+    card: Card,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -27,7 +28,9 @@ def _kernel(
     causal: bool,
 ) -> str:
     """Which kernel CUDA picks, by the rules of ATen/native/transformers/cuda/sdp_utils.cpp."""
-    allowed, size, capability = torch.backends.cuda, q.shape[-1], card.capability
+    allowed = torch.backends.cuda
+    size = q.shape[-1]
+    capability = card.generation
     rows_are_dense = all(
         x is None or x.stride(-1) == 1 or x.shape[-1] == 1 for x in (q, k, v, mask)
     )
@@ -76,7 +79,8 @@ def _on_cuda(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Call the kernel that CUDA would, as `scaled_dot_product_attention` does in C++."""
-    call, size = (query, key, value, mask, float(dropout), causal), query.shape[-1]
+    call = (query, key, value, mask, float(dropout), causal)
+    size = query.shape[-1]
     kernel = _kernel(dispatch.card, *call)
     if query.ndim == key.ndim == 4 and query.shape[1] != key.shape[1] and not enable_gqa:
         kernel = "math"  # which broadcasts one head, and refuses any other number
@@ -111,7 +115,9 @@ def _flops_per_score(query: Tensor, value: Tensor, is_backward: bool) -> int:
 
 
 def _flops(call: Call) -> int:
-    query, key, value = call["query"], call["key"], call["value"]
+    query = call["query"]
+    key = call["key"]
+    value = call["value"]
     starts: list[Any] = [call.get(f"cum_seq_{x}", call.get(f"cu_seqlens_{x}")) for x in "qk"]
     heads_first = "scaled_dot_product" in call.name or ("cudnn" in call.name and query.ndim == 4)
     if heads_first or starts[0] is None:
@@ -153,7 +159,8 @@ def _cpu_backward_scratch(call: Call) -> int:
 
 def _flash_backward_scratch(call: Call) -> int:
     """It sums the queries' gradient in float32. Shared keys and values get one for each head."""
-    query, key = call["query"], call["key"]
+    query = call["query"]
+    key = call["key"]
     heads = 1 if "scaled_dot_product" in call.name else -2
     group = query.shape[heads] // key.shape[heads]
     return 4 * query.numel() + (2 * group * key.nbytes if group > 1 else 0)

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from drygpu.cards import GPUS_PER_NODE
 from drygpu.rules.arguments import tensors_in
 from drygpu.rules.rule import entry
-from drygpu.trace import CARDS_IN_A_MACHINE, Collective
+from drygpu.trace import Collective
 
 _NAMESPACES = "c10d", "_c10d_functional", "_dtensor"
 # An operator's kind is the first of these that its name contains.
@@ -19,7 +20,7 @@ _KINDS = """all-reduce all-gather reduce-scatter all-to-all broadcast reduce gat
 
 @cache
 def kind_of(op: Any) -> str | None:
-    """None for any other operator, and for a barrier."""
+    """The kind of collective that `op` is, or None for a barrier or any other operator."""
     if op.namespace not in _NAMESPACES:
         return None
     return next((k for k in _KINDS if k.replace("-", "") in op._opname.replace("_", "")), None)
@@ -27,9 +28,11 @@ def kind_of(op: Any) -> str | None:
 
 class Exchange:
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = (each.name for each in op._schema.arguments)
-        self.kind, self.named = str(kind_of(op)), dict(zip(names, args, strict=False)) | kwargs
-        self.inputs, self.outputs = self._tensors("input", "tensor"), self._tensors("out")
+        names = (argument.name for argument in op._schema.arguments)
+        self.kind = str(kind_of(op))
+        self.named = dict(zip(names, args, strict=False)) | kwargs
+        self.inputs = self._tensors("input", "tensor")
+        self.outputs = self._tensors("out")
         group: Any = self.named.get("process_group", self.named.get("group_name"))
         if isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
@@ -44,8 +47,9 @@ class Exchange:
 
     def count(self) -> Collective:
         """In a ring, each rank sends all of the tensor but one shard. An all-reduce goes twice."""
-        kind, ranks = self.kind, self.group.size()
-        given, got = (sum(x.nbytes for x in each) for each in (self.inputs, self.outputs))
+        kind = self.kind
+        ranks = self.group.size()
+        given, got = (sum(x.nbytes for x in tensors) for tensors in (self.inputs, self.outputs))
         whole = {
             "all-gather": got or given * ranks,
             "gather": given * ranks,
@@ -53,7 +57,7 @@ class Exchange:
         }.get(kind, given)
         sent = (2 if kind == "all-reduce" else 1) * whole * (ranks - 1) // ranks
         if kind in ("broadcast", "reduce"):  # the whole tensor goes from each rank to the next
-            sent = whole * (ranks > 1)
+            sent = whole if ranks > 1 else 0
         elif kind == "gather":
             sent = 0 if self.is_root else given
         elif kind == "scatter" and not self.is_root:
@@ -64,7 +68,7 @@ class Exchange:
             ways = self.named.get("op_list", [kind] * len(self.inputs))
             sent = sum(x.nbytes for x, way in zip(self.inputs, ways, strict=True) if "send" in way)
         members = dist.distributed_c10d._world.pg_group_ranks.get(self.group, range(ranks))
-        machines = len({rank // CARDS_IN_A_MACHINE for rank in members})
+        machines = len({rank // GPUS_PER_NODE for rank in members})
         return Collective(kind, whole, sent, ranks, machines)
 
     def _parts(self) -> list[int]:

@@ -28,7 +28,9 @@ def _work(call: Call) -> Work:
     Tensor cores need the channels last, so it first converts any other layout, and then back. A
     window of one pixel is a plain matmul, which needs no conversion.
     """
-    image, weight, groups = call["input"], call["weight"], call["groups"]
+    image = call["input"]
+    weight = call["weight"]
+    groups = call["groups"]
     kernels = sum(call["output_mask"][:2]) if call.is_backward else 1
     if weight.shape[1] == 1 and groups > 1:
         return Work("depthwise", launches=kernels)
@@ -50,7 +52,7 @@ def _forward(op: Any, image: Tensor, weight: Tensor, *args: Any) -> Tensor | Non
 
 def _backward(op: Any, gradient: Tensor, image: Tensor, weight: Tensor, *args: Any) -> Any:
     *gradients, of_the_bias = op(gradient, image, weight, *args)
-    return *(_laid_out(each, image, weight) for each in gradients), of_the_bias
+    return *(_laid_out(gradient, image, weight) for gradient in gradients), of_the_bias
 
 
 entry("convolution_backward", flops=_flops, work=_work, meta=_backward)

@@ -33,7 +33,8 @@ def _sort_scratch(call: Call) -> int:
 
 def _embedding_scratch(call: Call) -> int:
     """With many tokens, it sorts them, and sums each row's gradients ten at a time in float32."""
-    tokens, width = call["indices"].numel(), call["grad_output"].shape[-1]
+    tokens = call["indices"].numel()
+    width = call["grad_output"].shape[-1]
     partial_sums = tokens // 10 + min(tokens, call["num_weights"])
     return 4 * partial_sums * width if tokens > 3072 else 0
 

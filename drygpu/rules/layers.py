@@ -28,7 +28,8 @@ class _FusedRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, _), (to_x, to_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight, _) = ctx.saved_tensors
+        (to_x, to_weight, _) = ctx.needs_input_grad
         x_gradient = (gradients[0] * x).contiguous() if to_x else None
         return x_gradient, torch.empty_like(weight) if to_weight else None, None
 

@@ -34,7 +34,8 @@ def _contiguous_copies(call: Call) -> int:
     """BLAS needs whole rows or whole columns. The gradient of `.sum()`, for one, has neither."""
 
     def suits_blas(matrix: Tensor) -> bool:
-        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+        (rows, columns) = matrix.shape[-2:]
+        (down, across) = matrix.stride()[-2:]
         by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
         return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
 
@@ -57,7 +58,8 @@ def _added(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """torch 2.11's meta kernel mistakes `out_dtype` for a factor."""
     if not op._overloadname.startswith("dtype"):
         return op(x, *args, **kwargs)
-    (a, b, dtype), out = args, kwargs.get("out")
+    (a, b, dtype) = args
+    out = kwargs.get("out")
     factors = {name: value for name, value in kwargs.items() if name != "out"}
     result = op.overloadpacket.default(x.to(a.dtype), a, b, **factors).to(dtype)
     return result if out is None else out.resize_(result.shape)

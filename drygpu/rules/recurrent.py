@@ -28,7 +28,8 @@ def _mkldnn_flops(call: Call) -> int:
 
 def _mps_flops(call: Call) -> int:
     # Its inputs are: the sequence, the hidden state, the cell state, and all the weights.
-    weights, inputs = call["params"], 3 + len(call["params"])
+    weights = call["params"]
+    inputs = 3 + len(call["params"])
     wanted = gradients_wanted(inputs) if call.is_backward else [False] * inputs
     to_input, to_hidden, _, *to_weights = wanted
     per_layer = 4 if call["has_biases"] else 2
@@ -43,7 +44,8 @@ def _recurrence(
     Each layer and direction has `per_layer` weights, which start with the matrix for its input and
     the matrix for its hidden state. `wanted` is for the input, `hidden`, and then each weight.
     """
-    steps, sequences = call["input"].shape[:-1].numel(), hidden.shape[-2]
+    steps = call["input"].shape[:-1].numel()
+    sequences = hidden.shape[-2]
     sizes = [weight.numel() if weight.ndim == 2 else 0 for weight in weights]
     multiply_adds = steps * sum(sizes)
     if call.is_backward:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from drygpu.cards import Card
 from drygpu.rules.arguments import Call, distinct_bytes
-from drygpu.trace import CardFigures, Work
+from drygpu.trace import Work
 
 # A CUDA build without triton, as on Windows, complains on this import. We count no triton kernels.
 logging.getLogger("torch.utils.flop_counter").addFilter(lambda log: "triton" not in log.msg)
@@ -21,7 +22,7 @@ from torch.utils.flop_counter import flop_registry  # noqa: E402
 class Dispatch:
     """The card for which kernels are being chosen, and what the choices have relied on."""
 
-    card: CardFigures
+    card: Card
     needs_flash_attention: bool = False
 
 
@@ -32,7 +33,7 @@ def written_bytes(call: Call) -> int:
 
 
 def reads_each_input(call: Call) -> int:
-    inputs = [each for each in call.values() if each is not call.get("out")]
+    inputs = [value for value in call.values() if value is not call.get("out")]
     return distinct_bytes(inputs) + written_bytes(call)
 
 

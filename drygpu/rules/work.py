@@ -10,12 +10,14 @@ from drygpu.rules.rule import moves_nothing, rule_for
 from drygpu.trace import NO_KERNEL, Work
 
 # One launch of a `_foreach` or a fused optimizer takes so many tensors, and so many elements.
-_TENSORS_IN_A_LAUNCH, _ELEMENTS_IN_A_LAUNCH = 48, 320 * 2**16
+_TENSORS_IN_A_LAUNCH = 48
+_ELEMENTS_IN_A_LAUNCH = 320 * 2**16
 _SMALLEST_SCORES = 128
 
 
 def work_of(call: Call) -> Work:
-    rule, results = rule_for(call.op), tensors_in([call.result])
+    rule = rule_for(call.op)
+    results = tensors_in([call.result])
     tensors = tensors_in(call.values()) + results
     if rule.traffic is moves_nothing or not tensors:
         return Work(NO_KERNEL)

@@ -1,7 +1,7 @@
 """Run one script on the card, in the command's child process. It is a client of the block.
 
 job        What the command asks for, and what it gets back. No torch.
-protect    Keeps this process from changing the user's files. No torch.
+protect    Keeps this process from changing anything real. No torch.
 program    Starts the script as `python` would. No torch.
 likeness   What makes two calls of a model alike.
 repeats    Skips a call of the model that only repeats the last ones.

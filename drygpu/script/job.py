@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drygpu.trace import CardFigures, Trace
+from drygpu.cards import Card
+from drygpu.trace import Trace
 
 # The ways to protect the user's files, from the best. See drygpu.files.
-OVERLAY, LANDLOCK, PYTHON_ALONE = PROTECTIONS = "overlay", "landlock", "python"
+OVERLAY = "overlay"
+LANDLOCK = "landlock"
+PYTHON_ALONE = "python"
+PROTECTIONS = OVERLAY, LANDLOCK, PYTHON_ALONE
+SNAPSHOT_MARK = "simulated_by_drygpu"  # the first key of a snapshot that we wrote
 FEWEST_STEPS = 3  # that a verdict needs: the first makes the optimizer's state
 # How far a run goes on after those: about 10 seconds' worth of operators, on two cores.
 OPERATORS_AFTERWARDS = 120_000
@@ -19,18 +24,25 @@ WORTH_SKIPPING = 5000  # operators. Until the model has run so many, no call of 
 
 @dataclass(frozen=True)
 class Job:
-    card: CardFigures
+    card: Card
     cards: int | None  # under torchrun
     program: list[str]  # as after `python`
     steps: int | None  # None: go on while that is cheap
     folder: str = ""  # for the run's files
-    real_folders: tuple[str, ...] = ()  # in which it may write for real
     protection: str = OVERLAY
     keeps_files: bool = False
     takes_a_snapshot: bool = False
-    yielding_package: str = ""  # the folder of a package that gives way to the project's own
+    allows_network: bool = False
     operators_afterwards: int = OPERATORS_AFTERWARDS
     worth_skipping: float = WORTH_SKIPPING
+
+
+@dataclass(frozen=True)
+class Protected:
+    """The child writes this once its protection is in force, before it runs anything."""
+
+    protection: str
+    confines_connections: bool  # whether Linux stops those of native code and of other programs
 
 
 @dataclass(frozen=True)
@@ -52,11 +64,12 @@ class Outcome:
     out_of_memory: str = ""  # where a real card would stop
     unseen: tuple[str, ...] = ()  # sentences about what never ran
     snapshot: bytes = b""  # of the memory, pickled for torch's viewer
+    files: str = ""  # a sentence on what the script wrote, which the command adds
     is_unprotected: bool = False  # the job's protection is not available, so nothing ran
 
 
-def send(folder: str, message: Job | Progress | Outcome) -> None:
-    """The other process sees all of it or none."""
+def send(folder: str, message: Job | Protected | Progress | Outcome) -> None:
+    """Write a message, in such a way that the other process sees all of it or none."""
     path = Path(folder, f"{type(message).__name__}.pickle")
     path.with_suffix(".partial").write_bytes(pickle.dumps(message, protocol=5))
     os.replace(path.with_suffix(".partial"), path)

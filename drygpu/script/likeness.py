@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from drygpu import lines
+from drygpu.bypass import undisguised, unsimulated
 from drygpu.engine import values
 from drygpu.engine.tensors import Contents, Layout, contents_of
 
 _PLAIN = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
-_MAPPINGS, _COLLECTIONS = {dict, OrderedDict}, {list, tuple, set, frozenset, deque}
+_MAPPINGS = {dict, OrderedDict}
+_COLLECTIONS = {list, tuple, set, frozenset, deque}
 _CODE = type, ModuleType, FunctionType, MethodType, BuiltinFunctionType, Enum
 _HOOKS = "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks".split()
-_MOST_ITEMS, _MOST_LEVELS = 4096, 8  # of settings. A vocabulary, say, counts only by its size
+_MOST_ITEMS = 4096  # in a collection of settings. A vocabulary, say, counts only by its size
+_MOST_LEVELS = 8  # of settings inside other settings
 
 
 class Signature(NamedTuple):
@@ -31,20 +34,22 @@ class Signature(NamedTuple):
 
 def random_state() -> tuple[Any, ...]:
     """A call that draws a number on the host may do something else the next time."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with undisguised(), unsimulated():
         torchs = torch.get_rng_state().numpy().tobytes()
     _, keys, *rest = np.random.get_state()
     return random.getstate(), bytes(keys), rest, torchs  # type: ignore[arg-type]
 
 
 def signature_of(model: nn.Module, args: Any, kwargs: Any) -> Signature | None:
-    """None if two calls might differ in a way that we cannot see."""
+    """The signature of a call, or None if two calls might differ in a way that we cannot see."""
     leaves, structure = tree_flatten((args, kwargs))
     parts: list[Any] = [id(model), str(structure), torch.is_grad_enabled()]
     parts += [torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cuda")]
     parts += [torch.get_autocast_dtype("cuda")]
-    inputs, gradients, seen = [], 0, set[int]()
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    inputs = []
+    gradients = 0
+    seen = set[int]()
+    with undisguised(), unsimulated():
         for x in leaves:
             if (contents := contents_of(x)) and contents.on_card and not x.requires_grad:
                 inputs.append(contents)
@@ -53,7 +58,8 @@ def signature_of(model: nn.Module, args: Any, kwargs: Any) -> Signature | None:
                 parts.append(x)
             else:
                 return None
-        modules, settings = list(model.modules()), list[Any]()
+        modules = list(model.modules())
+        settings = list[Any]()
         for module in modules:
             own = vars(module)
             if any(own[name] and any(map(_is_the_users, own[name].values())) for name in _HOOKS):
@@ -113,11 +119,14 @@ def _inside(value: Any) -> list[Any]:
 
 
 def _switches_of_fsdp(module: Any) -> list[bool]:
-    """Such as the one that `set_requires_gradient_sync` sets."""
+    """FSDP2's switches for a module, such as the one that `set_requires_gradient_sync` sets."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return []
     state: Any = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return [
-        x for each in (state._state_ctx, *groups) for x in vars(each).values() if type(x) is bool
+        x
+        for holder in (state._state_ctx, *groups)
+        for x in vars(holder).values()
+        if type(x) is bool
     ]

@@ -1,49 +1,56 @@
-"""Keep this process, and those that it starts, from changing the user's files."""
+"""Keep this process, and those that it starts, from changing anything real."""
 
 import os
-import runpy
 import sys
 import tempfile
-from pathlib import Path
-from typing import Any
 
-import drygpu.files.python  # noqa: F401  (for its stand-ins)
-from drygpu import patches
-from drygpu.files import diversion, linux
+from drygpu.files import connector, guard, linux
+from drygpu.files.diversion import Diversion, Limits
 from drygpu.files.view import View
-from drygpu.script.job import LANDLOCK, OVERLAY, Job
-
-START = str(Path(__file__).with_name("start.py"))
+from drygpu.script.job import LANDLOCK, OVERLAY, PYTHON_ALONE, Job
 
 
-def confine(job: Job) -> None:
-    """Ask the operating system for what it can do. It raises OSError if that is not available."""
+def confine(job: Job) -> Diversion:
+    """Ask the operating system for what it can do, and return what is left for our stand-ins.
+
+    It raises OSError if the job's protection is not available.
+    """
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    os.mkdir(scratch := os.path.join(job.folder, "tmp"))
+    scratch = os.path.join(job.folder, "tmp")
+    os.mkdir(scratch)
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    # The script, and any CUDA extension or program that it starts, must find no real GPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    view = View(job.folder)
+    diverts_files = True
     if job.protection == OVERLAY:
-        linux.overlay(job.folder, job.real_folders)
+        is_beyond_the_overlays = linux.overlay(job.folder)
+        if is_beyond_the_overlays:
+            view = View(job.folder, diverts=is_beyond_the_overlays)
+        else:
+            diverts_files = False
     elif job.protection == LANDLOCK:
-        linux.landlock([job.folder, *job.real_folders])
+        linux.landlock(job.folder)
+
+    is_confined = job.protection != PYTHON_ALONE
+    address = ""
+    if is_confined:
+        linux.adopt_orphans()
+    if is_confined and not job.allows_network and linux.can_forbid_connections():
+        address = connector.start()
+        linux.forbid_connections()
+        os.environ["HF_HUB_DISABLE_XET"] = "1"  # the hub's faster downloader connects natively
+    limits = Limits(
+        folder=job.folder,
+        diverts_files=diverts_files,
+        allows_programs=is_confined,
+        allows_network=job.allows_network,
+        connector=address,
+    )
+    return Diversion(limits, view)
 
 
-def divert(job: Job) -> None:
-    """Without an overlay, divert Python's own writes, in every thread and every worker."""
-    if job.protection == OVERLAY:
-        return
-    diversion.divert_this_process(View(job.folder, job.real_folders), job.protection == LANDLOCK)
-
-    @patches.replaces("multiprocessing.spawn", "get_preparation_data", when=lambda: job)
-    def prepare_a_worker(_: object, original: Any, name: str) -> dict[str, Any]:
-        return original(name) | {"drygpu": _InAWorker(job.folder)}
-
-
-class _InAWorker:
-    """A worker that is spawned, and not forked, starts afresh. Unpickling this diverts it too."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return runpy.run_path, (START, {"WORKER_OF": self._folder})
+def protect_a_worker(limits: Limits) -> None:
+    guard.protect_this_process(Diversion(limits))

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -20,62 +21,73 @@ from typing import Any, NoReturn
 import torch
 
 from drygpu import failures, lines, patches
+from drygpu.bypass import undisguised
+from drygpu.engine.client import Client, OperatorCall
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import current
 from drygpu.gpu import Gpu
 from drygpu.rules.arguments import tensors_in
 from drygpu.script import program
 from drygpu.script.evidence import Evidence
-from drygpu.script.job import FEWEST_STEPS, SLOW_HOST_SECONDS, Job, Outcome, Progress, send
+from drygpu.script.job import (
+    FEWEST_STEPS,
+    SLOW_HOST_SECONDS,
+    SNAPSHOT_MARK,
+    Job,
+    Outcome,
+    Progress,
+    send,
+)
 from drygpu.script.repeats import Repeats
 from drygpu.standins import unsupported
-from drygpu.trace import TracedOperator, TraceError, with_dtypes_by_name, with_step
+from drygpu.trace import TraceError, with_dtypes_by_name
 
 # What a placeholder can lead to, as in a metric that refuses NaN, or a best model never saved.
 _FROM_A_VALUE = ValueError, TypeError, LookupError, OverflowError, FileNotFoundError
 _SNAPSHOT_EVENTS = 100_000  # the last so many, which is about what the viewer can draw
 INTERRUPTED = 130  # a shell's status for Ctrl-C
 _ELEMENTS_IN_AN_OPERATORS_TIME = 10**5  # for the host's real work
+_IDLE_CPU_SECONDS = 0.05  # a process that uses less in a second is doing no work
 _STUCK_SECONDS = 10  # without work, after one of the script's threads has died
 
 
-class Run:
+class Run(Client):
     def __init__(self, job: Job) -> None:
-        self._job, self._gpu = job, Gpu(job.card, job.cards, diverts_files=False)
-        self._simulation = simulation = self._gpu.simulation
-        self._recorder, self._evidence = simulation.recorder, Evidence(simulation)
-        self._repeats = Repeats(simulation, job.worth_skipping, self._spend)
-        # An optimizer may step in a gradient's hook, and then the step ends with the backward pass.
-        self._recorder.after_backward.append(self._after_an_update)
-        self._recorder.after_an_update.append(self._after_an_update)
-        self._process, self._command = os.getpid(), os.getppid()
+        self._job = job
+        self._gpu = Gpu(job.card, job.cards)
+        self._simulation = self._gpu.simulation
+        self._recorder = self._simulation.recorder
+        self._evidence = Evidence(self._simulation)
+        self._repeats = Repeats(self._simulation, job.worth_skipping, self._spend)
+        self._simulation.attach(self)
+        self._process = os.getpid()
+        self._command = os.getppid()
         self._dead_thread: BaseException | None = None
         # These are set once the run has taken the steps that a verdict needs.
         self._enough_since: float | None = None
-        self._typical_step: tuple[TracedOperator, ...] = ()
         self._operators_left = 0.0
         self._full_at_step: int | None = None
 
     def go(self) -> NoReturn:
         gc.freeze()  # or each collection would look through all of torch again
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: os._exit(INTERRUPTED))
+            signal.signal(number, lambda *_: program.end_with_descendants(INTERRUPTED))
         threading.Thread(target=self._watch, daemon=True).start()
         threading.excepthook = self._on_a_dead_thread
-        patches.replaces("signal", "signal", when=current)(_keep_our_handlers)
-        patches.replaces("threading:Thread", "start", when=current)(self._start_a_thread)
+        patches.SIMULATION.replaces("signal", "signal", when=current)(_keep_our_handlers)
+        patches.SIMULATION.replaces("threading:Thread", "start", when=current)(self._start_a_thread)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._in_a_forked_worker)
         if self._job.takes_a_snapshot and self._simulation.memory:
             self._simulation.memory.history.switch(max_entries=_SNAPSHOT_EVENTS)
         self._gpu.__enter__()
-        sys.meta_path.insert(1, program.ProjectFirst(self._job.yielding_package))
+        sys.meta_path.insert(1, program.ProjectFirst())
         try:
             program.run(self._job.program)
         except SystemExit as stop:
             self._finish(failure=f"The script stopped early, with {stop.code!r}.")
         except KeyboardInterrupt:
-            os._exit(INTERRUPTED)
+            program.end_with_descendants(INTERRUPTED)
         except BaseException as error:
             self._finish_with(error)
         if self._dead_thread:
@@ -97,32 +109,47 @@ class Run:
             self._dead_thread = self._dead_thread or death.exc_value
 
     def _in_a_forked_worker(self) -> None:
-        """Another thread may have held the lock. And a worker must not end the run."""
-        self._recorder.record.lock, THREAD.uses_the_card = threading.RLock(), False
-        self._recorder.after_backward.clear()
-        self._recorder.after_an_update.clear()
-        self._simulation.before_an_operator = None
+        """Give a worker a new lock, which no lost thread holds, and keep it from ending the run."""
+        self._recorder.record.lock = threading.RLock()
+        THREAD.uses_the_card = False
+        self._simulation.attach(Client())
 
-    def _after_an_update(self) -> None:
+    def around_a_model(
+        self, model: torch.nn.Module, args: Any, kwargs: Any, forward: Callable[[], Any]
+    ) -> Any:
+        return self._repeats.call(model, args, kwargs, forward)
+
+    def when_full(self, message: str) -> None:
+        self._evidence.when_full(message)
+
+    def after_backward(self) -> None:
+        self._repeats.after_backward()
+        # An optimizer may step in a gradient's hook, and then the step ends with the backward pass.
+        self._decide_whether_to_go_on()
+
+    def after_an_update(self) -> None:
+        self._repeats.after_an_update()
+        self._decide_whether_to_go_on()
+
+    def _decide_whether_to_go_on(self) -> None:
         steps = self._recorder.steps.count
         if self._enough_since is None:
             if not self._evidence.has_taken(self._job.steps or FEWEST_STEPS):
                 return
-            self._typical_step = self._recorder.typical_step()
-            if self._job.steps or self._evidence.out_of_memory or self._simulation.refused:
+            if self._job.steps or self._evidence.out_of_memory or self._simulation.findings.refused:
                 self._finish()
             self._operators_left = self._job.operators_afterwards
-            self._simulation.before_an_operator = self._count_an_operator
             self._enough_since = time.monotonic()
         elif self._evidence.out_of_memory:  # a new stage's second step is its largest
             self._full_at_step = self._full_at_step or steps
             if steps > self._full_at_step:
                 self._finish()
 
-    def _count_an_operator(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """The budget is in operators, not seconds, so it ends at one place on any machine."""
-        real = [x for x in tensors_in(args[:2]) if x.device.index is None and not op.is_view]
-        self._spend(1 + sum(x.numel() for x in real) / _ELEMENTS_IN_AN_OPERATORS_TIME)
+    def before_an_operator(self, op: Any, args: Any, kwargs: Any) -> OperatorCall:
+        """Spend the budget, which is in operators so that it ends at one place on any machine."""
+        if self._enough_since is not None:
+            real = [x for x in tensors_in(args[:2]) if x.device.index is None and not op.is_view]
+            self._spend(1 + sum(x.numel() for x in real) / _ELEMENTS_IN_AN_OPERATORS_TIME)
         return op, args, kwargs
 
     def _spend(self, operators: float) -> None:
@@ -130,26 +157,25 @@ class Run:
             self._operators_left -= operators
             # A run that has filled the card gets as much again, to show how much it needs.
             extra = self._job.operators_afterwards if self._evidence.out_of_memory else 0
-            if self._operators_left + extra < 0 or self._simulation.refused:
+            if self._operators_left + extra < 0 or self._simulation.findings.refused:
                 self._finish()
 
     def _watch(self) -> None:
         """Report progress each second, and end a run that is stuck or slow."""
-        idle_seconds, cpu_seconds = 0, time.process_time()
+        idle_seconds = 0
+        cpu_seconds = time.process_time()
         while os.getppid() == self._command:
             main = sys._current_frames().get(threading.main_thread().ident or 0)
-            line, waiting_for = lines.short_line(main), "".join(self._simulation.waiting_for[:1])
+            line = lines.short_line(main)
+            waiting_for = "".join(self._simulation.waiting_for[:1])
             del main  # or its frame would keep the script's tensors alive
             enough = self._enough_since is not None
+            progress = Progress(self._recorder.steps.count, line, waiting_for, enough)
             with suppress(OSError):
-                send(
-                    self._job.folder,
-                    Progress(self._recorder.steps.count, line, waiting_for, enough),
-                )
-            before, cpu_seconds = cpu_seconds, time.process_time()
-            idle_seconds = (
-                idle_seconds + 1 if cpu_seconds - before < 0.05 and not waiting_for else 0
-            )
+                send(self._job.folder, progress)
+            is_idle = time.process_time() - cpu_seconds < _IDLE_CPU_SECONDS and not waiting_for
+            idle_seconds = idle_seconds + 1 if is_idle else 0
+            cpu_seconds = time.process_time()
             if self._dead_thread and idle_seconds > _STUCK_SECONDS:
                 with self._gpu.in_another_thread():
                     self._finish_with(
@@ -163,7 +189,7 @@ class Run:
                         stopped=f"The script was slow on the host, so it was stopped at {line}."
                     )
             time.sleep(1)
-        os._exit(INTERRUPTED)  # the command was killed
+        program.end_with_descendants(INTERRUPTED)  # the command was killed, and so cannot do that
 
     def _finish_with(self, error: BaseException, who: str = "The script") -> NoReturn:
         evidence = self._evidence
@@ -172,13 +198,13 @@ class Run:
             self._finish()
         error = unsupported.refusal_behind(error) or error
         if isinstance(error, TraceError):
-            self._simulation.refused = str(error)
+            self._simulation.findings.refused = str(error)
             self._finish(failure="" if self._enough_since else str(error))
         cause = failures.placeholder_behind(self._simulation, error)
         failures.shorten_traceback(error)
         program.print_traceback(error)
         raised = f"{who} raised {traceback.format_exception_only(error)[0].strip():.300}"
-        if self._enough_since and self._simulation.placeholders:
+        if self._enough_since and self._simulation.findings.placeholders:
             if isinstance(error, _FROM_A_VALUE):
                 cause = cause or "That may be because it read values that are not real."
             if cause:
@@ -189,30 +215,33 @@ class Run:
         self, failure: str = "", reached_the_end: bool = False, stopped: str = ""
     ) -> NoReturn:
         if os.getpid() != self._process:  # the script has forked, and this is the copy
-            os._exit(bool(failure))
+            os._exit(1 if failure else 0)
         self._recorder.record.lock.acquire()  # for good, so no other thread goes on or finishes
-        self._simulation.before_an_operator = None
+        self._simulation.attach(Client())
         try:
-            with torch._C.DisableTorchFunction():
+            with undisguised():
                 outcome = self._outcome(failure, reached_the_end, stopped)
             _flush(every_file=self._job.keeps_files)
             send(self._job.folder, outcome)
             threading.Event().wait(60)  # the command ends this process, together with its workers
         except BaseException:
             traceback.print_exc()
-        os._exit(1)
+        program.end_with_descendants(1)
 
     def _outcome(self, failure: str, reached_the_end: bool, stopped: str) -> Outcome:
-        simulation, evidence, steps = self._simulation, self._evidence, self._recorder.steps.count
-        if self._enough_since and simulation.refused:  # the steps before it are evidence still
-            stopped = f"The rest could not be simulated. {simulation.refused}"
-            simulation.refused, reached_the_end = "", False
+        simulation = self._simulation
+        evidence = self._evidence
+        steps = self._recorder.steps.count
+        if (
+            self._enough_since and simulation.findings.refused
+        ):  # the steps before it are evidence still
+            stopped = f"The rest could not be simulated. {simulation.findings.refused}"
+            simulation.findings.refused = ""
+            reached_the_end = False
         if evidence.raised and not (evidence.out_of_memory or evidence.has_recovered()):
             evidence.out_of_memory = f"{evidence.raised}\nThe script caught that, and gave up."
             failure = ""
         trace = self._gpu.trace()
-        if operators := self._typical_step:
-            trace = with_step(trace, operators)
         if not (failure or evidence.out_of_memory or trace.doubt):
             failure = evidence.why_no_verdict(trace)
             trace = replace(trace, doubt="" if reached_the_end else evidence.leak())
@@ -229,19 +258,21 @@ class Run:
             reached_the_end=reached_the_end,
             failure=failure,
             out_of_memory=evidence.out_of_memory,
-            snapshot=pickle.dumps(memory.snapshot()) if memory else b"",
+            snapshot=pickle.dumps({SNAPSHOT_MARK: True} | memory.snapshot()) if memory else b"",
             unseen=tuple(filter(None, [stopped, *evidence.never_ran()])),
         )
 
 
 def _keep_our_handlers(_: object, original: Any, number: int, handler: Any) -> Any:
-    """A script that handled Ctrl-C would end as if it had finished, and get a verdict."""
+    """Ignore a script's handler of Ctrl-C, with which it would seem to finish and get a verdict."""
     is_ours = number in (signal.SIGINT, signal.SIGTERM)
     return signal.getsignal(number) if is_ours else original(number, handler)
 
 
 def _flush(every_file: bool) -> None:
-    files = [x for x in gc.get_objects() if issubclass(type(x), io.IOBase)] if every_file else []
+    files = []
+    if every_file:
+        files = [thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)]
     for file in [*files, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]:
         with suppress(Exception):
             file.flush()  # type: ignore[union-attr]

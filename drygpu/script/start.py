@@ -7,9 +7,11 @@ which leaves the rest of our environment out of the script's, and uses no recent
 import importlib.util
 import os
 import sys
+from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_OLDEST_PYTHON, _OLDEST_TORCH = (3, 11), "2.11"
+_OLDEST_PYTHON = (3, 11)
+_OLDEST_TORCH = "2.11"
 
 
 def _load_the_package() -> None:
@@ -21,14 +23,16 @@ def _load_the_package() -> None:
 
 
 def main(folder: str) -> None:
+    from drygpu.files import guard
     from drygpu.script import protect
-    from drygpu.script.job import Job, Outcome, receive, send
+    from drygpu.script.job import Job, Outcome, Protected, receive, send
 
     job = receive(folder, Job)
     try:
-        protect.confine(job)
+        diversion = protect.confine(job)
     except OSError:
         return send(folder, Outcome(is_unprotected=True))
+    send(folder, Protected(job.protection, confines_connections=bool(diversion.limits.connector)))
     try:
         import numpy  # noqa: F401
         import torch
@@ -37,6 +41,8 @@ def main(folder: str) -> None:
     if torch.__version__ < _OLDEST_TORCH:
         failure = f"drygpu needs torch {_OLDEST_TORCH} or newer, and this is {torch.__version__}."
         return send(folder, Outcome(failure=failure))
+    # CUDA reads CUDA_VISIBLE_DEVICES once. Have it do so now, before the script can set its own.
+    torch.cuda.is_available()
 
     from drygpu.trace import TraceError
     from drygpu.versions import naming_the_version
@@ -44,29 +50,28 @@ def main(folder: str) -> None:
     try:
         with naming_the_version():
             from drygpu.script.run import Run
+            from drygpu.standins import features
 
-            run = Run(job)
-            protect.divert(job)
-            run.go()
+            features.load()  # torch's compiler must see Python's own functions when it loads
+            guard.protect_this_process(diversion)
+            Run(job).go()
     except TraceError as error:
         send(folder, Outcome(failure=str(error)))
 
 
-def _in_a_worker(folder: str) -> None:
+def _in_a_worker(limits: "dict[str, Any]") -> None:
+    from drygpu.files.diversion import Limits
     from drygpu.script import program, protect
-    from drygpu.script.job import Job, receive
-    from drygpu.standins import features
 
-    job = receive(folder, Job)
-    features.load_without_a_card()
-    protect.divert(job)
-    sys.meta_path.insert(1, program.ProjectFirst(job.yielding_package))
+    protect.protect_a_worker(Limits(**limits))
+    sys.meta_path.insert(1, program.ProjectFirst())
 
 
 if __name__ == "__main__":
-    sys.path[:] = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
+    own_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder for folder in sys.path if folder != own_folder]
     _load_the_package()
     main(sys.argv[1])
-elif "WORKER_OF" in globals():
+elif "WORKER_LIMITS" in globals():  # see files/workers.py
     _load_the_package()
-    _in_a_worker(globals()["WORKER_OF"])
+    _in_a_worker(globals()["WORKER_LIMITS"])

@@ -11,6 +11,7 @@ default_type The old way to make the card the default device.
 kernels      Has torch's dispatcher ask our rules which kernel to call.
 autocast     CUDA's rules for mixed precision.
 saving       torch.save and torch.load, with tensors that have no values.
+afterwards   Refuses to save those tensors after their block.
 compiler     torch.compile: Inductor's buffers, with kernels that do nothing.
 distributed  Process groups, for rank 0 of several cards.
 tokens       What the tokenizers of several libraries share.

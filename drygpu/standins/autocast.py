@@ -11,6 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.library import _scoped_library
 
 from drygpu import lines, patches
+from drygpu.bypass import undisguised
 from drygpu.engine import host_autocast
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, even_in_the_compiler
@@ -18,7 +19,7 @@ from drygpu.rules.autocast import CAST_WEIGHTS, IN_16_BITS, cuda_policies
 
 _KEY = DispatchKey.AutocastCPU
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
-_replaces = partial(patches.replaces, "torch:autocast", when=even_in_the_compiler)
+_replaces = partial(patches.SIMULATION.replaces, "torch:autocast", when=even_in_the_compiler)
 
 
 def _operator(name: str) -> Any:
@@ -48,7 +49,7 @@ _DIFFERENCES = [
 def _apply(op: Any, policy: Any, cpus: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Another thread, and the host's tensors, still get the CPU's rule."""
     on_cuda = THREAD.simulation and THREAD.simulation.card and not THREAD.in_the_hosts_autocast
-    with torch._C.DisableTorchFunction():
+    with undisguised():
         if on_cuda and policy:
             with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_KEY)):
                 return policy(op, *args, **kwargs)
@@ -66,7 +67,7 @@ def _registered() -> Iterator[None]:
         yield
 
 
-patches.WHILE_INSTALLED.append(_registered)
+patches.SIMULATION.settings.append(_registered)
 
 
 @_replaces("__init__")
@@ -79,8 +80,8 @@ def _make(
     """
     with patches.attribute(THREAD, "in_the_compiler", False):  # or it would find no GPU, and be off
         original(self, device_type, *args, **kwargs)
-    if device_type == "cpu" and simulation.has_a_host:
-        callers = (each.f_code.co_filename for each in lines.frames())
+    if device_type == "cpu" and simulation.client.has_a_host:
+        callers = (frame.f_code.co_filename for frame in lines.frames())
         if not lines.is_torchs(next(name for name in callers if not lines.is_ours(name))):
             self.device = host_autocast.SPARE_DEVICE
 
@@ -100,7 +101,7 @@ def _exit(_: object, original: Any, self: Any, *exception: Any) -> Any:
     return original(self, *exception)
 
 
-@patches.replaces("torch", "clear_autocast_cache", when=even_in_the_compiler)
+@patches.SIMULATION.replaces("torch", "clear_autocast_cache", when=even_in_the_compiler)
 def _clear_the_cache(_: object, original: Any) -> None:
     CAST_WEIGHTS.clear()
     original()

@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -31,6 +32,7 @@ from torch.utils import _triton
 from torch.utils._pytree import tree_leaves
 
 from drygpu import lines, patches
+from drygpu.bypass import undisguised
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, even_in_the_compiler, replaces
 from drygpu.engine.tensors import CARD, contents_of
@@ -38,7 +40,7 @@ from drygpu.patches import attribute
 from drygpu.rules.arguments import tensors_in
 from drygpu.trace import Work
 
-_replaces = partial(patches.replaces, when=even_in_the_compiler)
+_replaces = partial(patches.SIMULATION.replaces, when=even_in_the_compiler)
 _HANDLERS = "__torch_dispatch__", "__torch_function__"
 _TICK_SECONDS = 10
 _VIEWS = DispatchKeySet(DispatchKey.ADInplaceOrView) | DispatchKeySet(DispatchKey.AutogradCPU)
@@ -46,9 +48,17 @@ _INDUCTOR: dict[str, Any] = {
     "fx_graph_cache": False,
     "size_asserts": False,
     "alignment_asserts": False,
+    "compile_threads": 1,
+    "cpp_wrapper": False,
+    "max_autotune": False,
 }
-_INDUCTOR |= {"compile_threads": 1, "cpp_wrapper": False, "max_autotune": False}
 _AUTOGRAD = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+
+
+@dataclass
+class _Compilations:
+    codes: set[CodeType] = field(default_factory=set)  # that this block has compiled
+    has_left_garbage: bool = False
 
 
 @_replaces("torch:_TorchCompileInductorWrapper", "__call__")
@@ -61,7 +71,7 @@ def _compile(
     if not any(x.device == CARD for x in tensors_in(made)):
         return graph.forward  # the host's work must give real results
     if backend.config.get("triton.cudagraphs"):
-        simulation.doubt = "CUDA graphs are not simulated, so torch.compile ran eagerly."
+        simulation.findings.doubt = "CUDA graphs are not simulated, so torch.compile ran eagerly."
         return graph.forward
     simulation.note("torch.compile is simulated with Inductor's fusions for a CPU.")
     try:
@@ -79,18 +89,19 @@ def _trace(simulation: Simulation, original: Any, self: Any, frame: Any, *args: 
     """Dynamo offers each function that runs between its graphs, and must not compile ours."""
     if lines.is_ours(frame.f_code.co_filename):
         inside = _FrameAction.SKIP if frame.f_code.co_name in _HANDLERS else _FrameAction.DEFAULT
-        set_code_exec_strategy(
-            frame.f_code, strategy := _FrameExecStrategy(_FrameAction.SKIP, inside)
-        )
+        strategy = _FrameExecStrategy(_FrameAction.SKIP, inside)
+        set_code_exec_strategy(frame.f_code, strategy)
         return ConvertFrameReturn(frame_exec_strategy=strategy)
     try:
-        if not simulation.doubt:
+        if not simulation.findings.doubt:
             return original(self, frame, *args)
     except exc.TorchDynamoException as error:
         _doubt(simulation, error)
     finally:
         # Compiling leaves reference cycles that hold the frame's tensors, and would raise the peak.
-        if simulation.kept.pop("has compiled", False):
+        compilations = simulation.state(_Compilations)
+        if compilations.has_left_garbage:
+            compilations.has_left_garbage = False
             gc.collect()
     return ConvertFrameReturn(apply_to_code=False)  # so it runs eagerly, this time
 
@@ -106,8 +117,9 @@ def _convert(simulation: Simulation, original: Any, *args: Any, **kwargs: Any) -
             seconds = ticks * _TICK_SECONDS
             print(f"Simulating torch.compile: {seconds} s so far", file=sys.stderr, flush=True)
 
-    simulation.kept["compiled"].add(args[1].f_code)
-    simulation.kept["has compiled"] = True
+    compilations = simulation.state(_Compilations)
+    compilations.codes.add(args[1].f_code)
+    compilations.has_left_garbage = True
     done = threading.Event()
     threading.Thread(target=tick, daemon=True).start()
     try:
@@ -146,9 +158,9 @@ def _probe_for_triton(simulation: Simulation, original: Any, *args: Any, **kwarg
 
 @_replaces("torch._subclasses.fake_tensor:FakeTensorConverter", "from_real_tensor")
 def _to_a_fake(_: object, original: Any, converter: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It would read a single number, such as BatchNorm's count, taking the card for the CPU.
+    """Keep the compiler from reading a single number, such as BatchNorm's count, from the GPU.
 
-    It reads none while a model is exported.
+    It takes our GPU for the CPU, and so would, except while it exports a model.
     """
     has_no_values = any(map(contents_of, [*args, *kwargs.values()]))
     with attribute(converter, "export", converter.export or has_no_values):
@@ -161,7 +173,7 @@ def in_the_block(simulation: Simulation) -> Iterator[None]:
 
     Otherwise our compilations would count towards its limit, and make a real run's shapes dynamic.
     """
-    compiled = simulation.kept["compiled"] = set[CodeType]()
+    compiled = simulation.state(_Compilations).codes
     try:
         yield
     finally:
@@ -169,11 +181,14 @@ def in_the_block(simulation: Simulation) -> Iterator[None]:
             pgo.reset_code_state()
         for code in compiled:
             reset_code(code)
+        compiled.clear()
 
 
 def _doubt(simulation: Simulation, error: Exception) -> None:
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-    simulation.doubt = f"torch.compile could not be followed, so it ran eagerly ({reason})."
+    simulation.findings.doubt = (
+        f"torch.compile could not be followed, so it ran eagerly ({reason})."
+    )
 
 
 def _fusions_of(simulation: Simulation) -> AbstractContextManager[None]:
@@ -215,7 +230,7 @@ def _kernel(types: list[str], *args: Any) -> None:
         if contents and not kind.startswith("const"):
             contents.values = None
     if simulation := THREAD.simulation:
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             tensors = tensors_in(args)
             work = Work("compiled", (max((x.numel() for x in tensors), default=0),))
             simulation.recorder.add_kernel("inductor::fused", sum(x.nbytes for x in tensors), work)

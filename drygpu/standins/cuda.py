@@ -8,14 +8,17 @@ import torch
 from torch import cuda
 
 from drygpu import patches
+from drygpu.bypass import undisguised
+from drygpu.cards import Card
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, even_in_the_compiler, replaces
 from drygpu.engine.tensors import CARD, CUDA, address_of, is_on_card
 from drygpu.files import diversion
 from drygpu.memory.card import CardMemory
-from drygpu.trace import CardFigures
 
-_CUDA, _MEMORY, _ACCELERATOR = "torch.cuda", "torch.cuda.memory", "torch.accelerator"
+_CUDA = "torch.cuda"
+_MEMORY = "torch.cuda.memory"
+_ACCELERATOR = "torch.accelerator"
 
 
 def answer(owner: str, names: str, value: Any = None) -> None:
@@ -43,7 +46,7 @@ answer("torch:Tensor", "record_stream")
 answer("torch", "_nested_tensor_from_mask_left_aligned", False)  # it would read the mask
 
 
-def _card(simulation: Simulation) -> CardFigures:
+def _card(simulation: Simulation) -> Card:
     if not simulation.card:
         raise simulation.refusal("asks about the card", 'Trace it with kernels="cuda".')
     return simulation.card
@@ -51,7 +54,7 @@ def _card(simulation: Simulation) -> CardFigures:
 
 @replaces(_CUDA, "device_count")
 def _cards(simulation: Simulation, _: object) -> int:
-    return simulation.cards_in_the_machine
+    return simulation.gpus_in_the_node
 
 
 @replaces(_CUDA, "set_device")
@@ -62,7 +65,7 @@ def _set_device(_: object, __: object, device: Any) -> None:
 @replaces(_CUDA, "get_device_properties")
 def _properties(simulation: Simulation, *_: object, **__: object) -> SimpleNamespace:
     card = _card(simulation)
-    major, minor = card.capability
+    major, minor = card.generation
     return SimpleNamespace(
         name=card.name,
         major=major,
@@ -99,14 +102,14 @@ def _export(simulation: Simulation, *_: object, **__: object) -> None:
 @replaces("torch._subclasses.meta_utils:MetaTensorDescriber", "describe_tensor")
 def _describe(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
     """The compiler must see the card's true device: autograd aborts on a fake "cuda" tensor."""
-    with torch._C.DisableTorchFunction():
+    with undisguised():
         return original(*args, **kwargs)
 
 
 def _memory(simulation: Simulation) -> CardMemory:
     if not simulation.memory:
         raise simulation.refusal("asks about the card's memory", "Use simulated_card for that.")
-    simulation.memory_questions += 1
+    simulation.findings.memory_questions += 1
     simulation.recorder.record.note_releases()
     return simulation.memory
 
@@ -176,7 +179,7 @@ def _dump_snapshot(
     original(diversion.for_a_result(filename), **kw)
 
 
-@patches.replaces("torch:Tensor", "_make_wrapper_subclass", when=even_in_the_compiler)
+@patches.SIMULATION.replaces("torch:Tensor", "_make_wrapper_subclass", when=even_in_the_compiler)
 def _wrap(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
     """A subclass that wraps others, as torchao's do, names its device where no mode sees it."""
     if (device := kwargs.get("device")) is not None and torch.device(device).type == "cuda":
@@ -223,6 +226,6 @@ _CLASSES = [
 ]
 
 
-patches.WHILE_INSTALLED += [
+patches.SIMULATION.settings += [
     partial(patches.attribute, owner, replaced.__name__, replaced) for owner, replaced in _CLASSES
 ]

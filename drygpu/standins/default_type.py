@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,18 +10,23 @@ from torch import Tensor
 
 from drygpu.engine.simulation import Simulation, current, replaces
 
-_IS_SET, _UNDO = "default tensor type", "undo the default tensor type"
+
+@dataclass
+class _DefaultType:
+    is_cudas: bool = False
+    undo: ExitStack = field(default_factory=ExitStack)  # of our change to `Tensor.__new__`
 
 
 @replaces("torch", "set_default_tensor_type")
 def _set(simulation: Simulation, original: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    simulation.kept[_UNDO].close()
-    simulation.kept[_IS_SET] = on_the_card = ".cuda." in name
-    torch.set_default_device("cuda" if on_the_card else None)
+    default = simulation.state(_DefaultType)
+    default.undo.close()
+    default.is_cudas = ".cuda." in name
+    torch.set_default_device("cuda" if default.is_cudas else None)
     original(name.replace(".cuda.", "."))
-    if on_the_card:
-        simulation.kept[_UNDO].enter_context(_constructing_on_the_card())
+    if default.is_cudas:
+        default.undo.enter_context(_constructing_on_the_card())
 
 
 @contextmanager
@@ -40,7 +46,8 @@ def _constructing_on_the_card() -> Iterator[None]:
 
 @contextmanager
 def in_the_block(simulation: Simulation) -> Iterator[None]:
-    with ExitStack() as simulation.kept[_UNDO]:
-        if simulation.kept.get(_IS_SET):
-            simulation.kept[_UNDO].enter_context(_constructing_on_the_card())
+    default = simulation.state(_DefaultType)
+    with default.undo:
+        if default.is_cudas:
+            default.undo.enter_context(_constructing_on_the_card())
         yield

@@ -4,72 +4,85 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
+from drygpu.cards import GPUS_PER_NODE
 from drygpu.engine.collectives import finished_work, wait_for
 from drygpu.engine.functions import CudaMode
 from drygpu.engine.simulation import Simulation, replaces
 from drygpu.patches import variables
 from drygpu.standins.cuda import answer
-from drygpu.trace import CARDS_IN_A_MACHINE
 
 _C10D: Any = distributed_c10d
 _GROUPS = "torch.distributed.distributed_c10d"
 _TABLES = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg".split()
 
 
+class _Groups(NamedTuple):
+    """torch's record of its process groups."""
+
+    default: Any
+    number_made: int
+    tables: dict[str, Any]
+
+
+@dataclass
+class _BetweenBlocks:
+    groups: _Groups | None = None
+
+
 @contextmanager
 def in_the_block(simulation: Simulation) -> Iterator[None]:
-    """torchrun's variables, and the process groups, exist only inside the block."""
-    groups, hook, has_real_groups = (
-        simulation.kept.get("groups"),
-        sys.excepthook,
-        dist.is_initialized(),
-    )
-    if has_real_groups and (simulation.is_launched or groups):
+    """Make torchrun's variables, and the process groups, exist only inside the block."""
+    kept = simulation.state(_BetweenBlocks)
+    excepthook = sys.excepthook  # which init_process_group changes, to print the rank
+    has_real_groups = dist.is_initialized()
+    if has_real_groups and (simulation.is_launched or kept.groups):
         raise simulation.refusal("simulates ranks while a real process group exists")
     with variables(_torchruns_variables(simulation) if simulation.is_launched else {}):
-        if groups:
-            _restore_groups(*groups)
+        if kept.groups:
+            _restore_groups(kept.groups)
         try:
             yield
         finally:
             has_fake_groups = dist.is_initialized() and not has_real_groups
-            simulation.kept["groups"] = _take_groups() if has_fake_groups else None
-            sys.excepthook = hook  # which init_process_group changes, to print the rank
+            kept.groups = _take_groups() if has_fake_groups else None
+            sys.excepthook = excepthook
 
 
 def _torchruns_variables(simulation: Simulation) -> dict[str, str]:
     return {
         **dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"], "0"),
         **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(simulation.cards)),
-        "LOCAL_WORLD_SIZE": str(simulation.cards_in_the_machine),
-        "GROUP_WORLD_SIZE": str(-(-simulation.cards // CARDS_IN_A_MACHINE)),
+        "LOCAL_WORLD_SIZE": str(simulation.gpus_in_the_node),
+        "GROUP_WORLD_SIZE": str(-(-simulation.cards // GPUS_PER_NODE)),
         "MASTER_ADDR": "localhost",
         "MASTER_PORT": "29500",
         "TORCHELASTIC_RUN_ID": "simulated",
     }
 
 
-def _take_groups() -> tuple[Any, ...]:
+def _take_groups() -> _Groups:
     world = _C10D._world
-    groups = world.default_pg, world.group_count, {x: dict(getattr(world, x)) for x in _TABLES}
+    tables = {name: dict(getattr(world, name)) for name in _TABLES}
+    groups = _Groups(world.default_pg, world.group_count, tables)
     dist.destroy_process_group()
     return groups
 
 
-def _restore_groups(default: Any, count: int, tables: dict[str, Any]) -> None:
-    for name, table in tables.items():
+def _restore_groups(groups: _Groups) -> None:
+    for name, table in groups.tables.items():
         getattr(_C10D._world, name).update(table)
-    for group, name in tables["pg_names"].items():
+    for group, name in groups.tables["pg_names"].items():
         _C10D._register_process_group(name, group)
-    _C10D._world.group_count = count
-    _C10D._update_default_pg(default)
+    _C10D._world.group_count = groups.number_made
+    _C10D._update_default_pg(groups.default)
 
 
 answer("torch.distributed", "is_nccl_available", True)
@@ -80,8 +93,9 @@ answer("torch.cuda.nccl", "version", (2, 27, 0))  # any recent one serves
 
 @replaces(_GROUPS, "init_process_group")
 def _join(simulation: Simulation, original: Any, *args: Any, **kwargs: Any) -> None:
-    """Whatever address or store it is given, none is used."""
-    asked, cards = inspect.signature(original).bind(*args, **kwargs).arguments, simulation.cards
+    """Make the default group, without the address or the store that the code gives."""
+    asked = inspect.signature(original).bind(*args, **kwargs).arguments
+    cards = simulation.cards
     if (ranks := asked.get("world_size") or -1) not in (-1, cards):
         advice = f"Give --cards {ranks}, or cards={ranks} to simulated_card."
         raise simulation.refusal(f"asks for {ranks} ranks, and {cards} are simulated", advice)
@@ -135,13 +149,13 @@ def _spawn(
 def _shard(simulation: Simulation, original: Any, module: Any, **kwargs: Any) -> Any:
     """Set the modules aside first: it changes their classes, which no other stand-in sees."""
     modules = module if isinstance(module, list) else [module]
-    for part in (part for each in modules for part in each.modules()):
+    for part in (part for root in modules for part in root.modules()):
         simulation.originals.set_aside(part)
-    for each in modules:
-        simulation.recorder.ledger.adopt(each)  # its whole weights may be the peak
+    for root in modules:
+        simulation.recorder.ledger.adopt(root)  # its whole weights may be the peak
     result = original(module, **kwargs)
-    for each in modules:
-        simulation.recorder.ledger.adopt(each, again=True)  # now, before the shards can be gathered
+    for root in modules:
+        simulation.recorder.ledger.adopt(root, again=True)  # now, before the shards can be gathered
     return result
 
 

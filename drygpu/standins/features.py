@@ -33,7 +33,7 @@ _FEATURES = {
     "compiler": ("torch.compile", "torch", "compile"),
     "distributed": ("several ranks", "torch.distributed.distributed_c10d", "init_process_group"),
 }
-_LIBRARIES = {each.name for each in pkgutil.iter_modules(libraries.__path__)}
+_LIBRARIES = {file.name for file in pkgutil.iter_modules(libraries.__path__)}
 _broken: dict[str, str] = {}  # why a file could not be loaded
 
 
@@ -54,19 +54,16 @@ def load() -> list[ModuleType]:
 def _refuse_if_broken(
     name: str, feature: str, simulation: Simulation, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    missing = patches.MISSING.get(f"{__package__}.{name}")
-    if reason := _broken.get(name) or (missing and f"it has no {missing}"):
+    reason = _broken.get(name)
+    for function, file in patches.SIMULATION.missing.items():
+        if file == f"{__package__}.{name}":
+            reason = reason or f"it has no {function}"
+    if reason:
         raise simulation.refusal(
             f"needs {feature}, which cannot be simulated on torch {torch.__version__} ({reason})",
             "Your code is not at fault. Install the torch in requirements.txt, or update drygpu.",
         )
     return original(*args, **kwargs)
-
-
-def load_without_a_card() -> None:
-    """For a worker process, where only the stand-ins that divert files do anything."""
-    import_module(f"{__package__}.saving")
-    patches.BEFORE_IMPORT.append(load_a_library)
 
 
 def load_a_library(name: str) -> ModuleType | None:
@@ -91,15 +88,17 @@ def in_the_block(simulation: Simulation) -> Iterator[None]:
             enter(file)
         for name in sorted(_LIBRARIES & sys.modules.keys()):
             enter_a_library(name)
-        patches.BEFORE_IMPORT.append(enter_a_library)
-        undo.callback(patches.BEFORE_IMPORT.remove, enter_a_library)
+        patches.SIMULATION.before_import.append(enter_a_library)
+        undo.callback(patches.SIMULATION.before_import.remove, enter_a_library)
         yield
 
 
 def unexpected_libraries() -> list[str]:
     """A sentence for each library that lacks a function for which we have a stand-in."""
-    missing = {file.rpartition(".")[2]: name for file, name in patches.MISSING.items()}
+    missing = patches.GUARDS.missing | patches.SIMULATION.missing
+    by_library = {function.partition(".")[0]: function for function in reversed(missing)}
     return [
-        f"This version of {library} has no {missing[library]}, so its use is not simulated."
-        for library in sorted(_LIBRARIES & missing.keys())
+        f"This version of {library} has no {function}, so its use is not simulated."
+        for library, function in sorted(by_library.items())
+        if library != "torch"  # where `_refuse_if_broken` speaks, once the feature is used
     ]

@@ -22,7 +22,7 @@ _OVERLOADS = [
     for name, rule in RULES.items()
     if rule.on_cuda or rule.instead
 ]
-_OPERATORS = [getattr(each, "default", None) or each.int for each in _OVERLOADS]
+_OPERATORS = [getattr(packet, "default", None) or packet.int for packet in _OVERLOADS]
 
 
 def _choose(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,4 +46,4 @@ def _registered() -> Iterator[None]:
         _forget_the_compilers_choices()
 
 
-patches.WHILE_INSTALLED.append(_registered)
+patches.SIMULATION.settings.append(_registered)

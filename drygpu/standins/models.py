@@ -19,7 +19,8 @@ from drygpu.engine.simulation import Simulation, replaces
 from drygpu.engine.steps import trains_on_the_card
 from drygpu.engine.tensors import contents_of, local
 
-_MODULE, _OPTIMIZER = "torch.nn:Module", "torch.optim:Optimizer"
+_MODULE = "torch.nn:Module"
+_OPTIMIZER = "torch.optim:Optimizer"
 
 
 @replaces(_MODULE, "__call__")
@@ -118,4 +119,4 @@ def _optimizer_hooks() -> Iterator[None]:
         yield
 
 
-patches.WHILE_INSTALLED.append(_optimizer_hooks)
+patches.SIMULATION.settings.append(_optimizer_hooks)

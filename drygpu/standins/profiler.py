@@ -24,19 +24,23 @@ answer("torch.autograd", "_supported_activities", _BOTH)
 
 class _Results:
     def __init__(self, spans: list[Span], card: str) -> None:
-        self.spans, self.card = spans, card
+        self.spans = spans
+        self.card = card
 
 
 @replaces(_AUTOGRAD, "_enable_profiler")
 def _start(simulation: Simulation, *_: object) -> None:
     with simulation.recorder.timeline() as timeline:
-        timeline.spans, simulation.recorder.is_profiling = [], True
+        timeline.spans = []
+        simulation.recorder.is_profiling = True
 
 
 @replaces(_AUTOGRAD, "_disable_profiler")
 def _stop(simulation: Simulation, _: object) -> _Results:
     with simulation.recorder.timeline() as timeline:
-        spans, timeline.spans, simulation.recorder.is_profiling = timeline.spans, None, False
+        spans = timeline.spans
+        timeline.spans = None
+        simulation.recorder.is_profiling = False
     return _Results(spans or [], getattr(simulation.card, "name", ""))
 
 
@@ -66,7 +70,8 @@ def _export(results: _Results, path: str) -> None:
 
 
 def _function_events(profile: Any, spans: list[Span]) -> list[FunctionEvent]:
-    origin, events = spans[0].called if spans else 0, list[FunctionEvent]()
+    origin = spans[0].called if spans else 0
+    events = list[FunctionEvent]()
 
     def add(name: str, start: float, end: float, **more: Any) -> FunctionEvent:
         times = dict(start_us=1e6 * (start - origin), end_us=1e6 * (end - origin))
@@ -75,12 +80,13 @@ def _function_events(profile: Any, spans: list[Span]) -> list[FunctionEvent]:
         return events[-1]
 
     for span in on_the_host(spans):
-        operator, shapes = span.operator, span.operator.shapes if profile.record_shapes else ()
+        operator = span.operator
+        shapes = span.operator.shapes if profile.record_shapes else ()
         event = add(
             operator.name.partition(".")[0] if "::" in operator.name else operator.name,
             span.called,
             span.returned,
-            input_shapes=[list(each) for each in shapes],
+            input_shapes=[list(shape) for shape in shapes],
             flops=operator.flops,
             is_user_annotation=operator.work.kind == trace.RANGE_START,
         )
@@ -88,7 +94,7 @@ def _function_events(profile: Any, spans: list[Span]) -> list[FunctionEvent]:
             event.append_kernel(kernel_name(span), 0, 1e6 * (span.end - span.start))
             on_the_card = dict(device_type=DeviceType.CUDA, device_resource_id=operator.stream)
             add(kernel_name(span), span.start, span.end, input_shapes=[], **on_the_card)
-    return sorted(events, key=lambda each: (each.time_range.start, -each.time_range.end))
+    return sorted(events, key=lambda event: (event.time_range.start, -event.time_range.end))
 
 
 @replaces(f"{_AUTOGRAD}:record_function", "__enter__")

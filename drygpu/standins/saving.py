@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drygpu.bypass import undisguised, unsimulated
 from drygpu.engine import placeholder, values
 from drygpu.engine.host import SMALL
 from drygpu.engine.simulation import Simulation, replaces
@@ -32,8 +33,13 @@ _MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
 class _Load:
     """A call of `torch.load`."""
 
-    is_mapped: bool
+    is_mapped: bool = False
     made: dict[Any, Tensor] = field(default_factory=dict)  # in place of each storage in the file
+
+
+@dataclass
+class _Loads:
+    running: list[_Load] = field(default_factory=list)  # one may be inside another
 
 
 def one_element(dtype: torch.dtype) -> Tensor:
@@ -50,11 +56,10 @@ def placeholder_tensor(simulation: Simulation, shape: Any, dtype: torch.dtype, d
 
 
 @replaces("torch:Tensor", "__reduce_ex__")
-def _pickle(simulation: Simulation, original: Any, x: Tensor, protocol: int) -> Any:
+def _pickle(_: object, original: Any, x: Tensor, protocol: int) -> Any:
     if not (contents := contents_of(x)):
         return original(x, protocol)
-    simulation.has_saved_a_tensor = True
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with undisguised(), unsimulated():
         if values.is_known(x) and not values.is_assumed(x):
             saved = values.real(x).clone()
         else:  # tensors that share a storage share this element, so tied weights stay tied
@@ -86,9 +91,11 @@ def _rebuild(
     simulation: Simulation, original: Any, storage: Any, offset: int, shape: Any, stride: Any
 ) -> Tensor:
     """Each tensor of a file comes from here. Those of one storage go on sharing it."""
-    read, elements = storage._untyped_storage, storage._size()
+    read = storage._untyped_storage
+    elements = storage._size()
     device = CARD if hasattr(read, "goes_on_the_card") else HOST
-    load = simulation.kept.get("load") or _Load(is_mapped=False)
+    running = simulation.state(_Loads).running
+    load = running[-1] if running else _Load()
     if device == HOST and not load.is_mapped:
         return original(storage, offset, shape, stride)
     if read not in load.made:
@@ -108,7 +115,8 @@ def _rebuild(
 def _unpickle(simulation: Simulation, original: Any, x: Any, state: Any) -> Any:
     """Swap a marked tensor for one with no values, laid out as the saved one was."""
     if isinstance(state, dict) and _MARK in state:
-        elements, offset, stride = (state := dict(state)).pop(_MARK)
+        state = dict(state)
+        elements, offset, stride = state.pop(_MARK)
         element = x.untyped_storage()
         if not hasattr(element, "stands_for"):
             element.stands_for = placeholder_tensor(simulation, [elements], x.dtype, x.device)
@@ -125,11 +133,12 @@ def _load(simulation: Simulation, original: Any, f: Any, *args: Any, **kwargs: A
     """
     is_large = isinstance(f, str | os.PathLike) and os.path.getsize(f) > _TOO_LARGE_TO_READ
     maps = is_large and kwargs.get("mmap") is None and zipfile.is_zipfile(f)
-    outer, simulation.kept["load"] = simulation.kept.get("load"), _Load(is_mapped=maps)
+    running = simulation.state(_Loads).running
+    running.append(_Load(is_mapped=maps))
     try:
         return original(f, *args, **kwargs | ({"mmap": True} if maps else {}))
     finally:
-        simulation.kept["load"] = outer
+        running.pop()
 
 
 @replaces("torch:UntypedStorage", "from_file")
@@ -143,14 +152,6 @@ def _map(_: object, original: Any, filename: str, shared: bool = False, nbytes: 
     return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
 
 
-@diversion.diverts("torch.serialization", "_open_zipfile_writer")
-def _open_to_save(view: Any, original: Any, name_or_buffer: Any) -> Any:
-    """`torch.save` opens its file in native code, so it is given the path of our copy."""
-    if isinstance(name_or_buffer, str | os.PathLike):
-        name_or_buffer = view.to_write(view.resolve(name_or_buffer), keep_contents=False)
-    return original(name_or_buffer)
-
-
 @replaces("torch", "from_file")
 def _map_a_tensor(
     _: object, original: Any, filename: str, shared: Any = None, *a: Any, **k: Any
@@ -159,41 +160,43 @@ def _map_a_tensor(
     return original(path, shared, *a, **k)
 
 
-@replaces("torch.jit:ScriptModule", "save")
-@replaces("torch.jit:RecursiveScriptModule", "save")
 def _save_a_script(
     simulation: Simulation, original: Any, module: Any, f: Any, **kwargs: Any
 ) -> None:
-    """Its native writer cannot be given a mark, so a module with no values leaves an empty file."""
+    """Save a TorchScript module that has no values as an empty file, since we cannot mark it."""
     if not any(map(contents_of, module.state_dict().values())):
-        return original(module, diversion.to_write(f), **kwargs)
-    simulation.has_saved_a_tensor = True
+        return original(module, f, **kwargs)
     simulation.note("A TorchScript module was saved as an empty file, since it has no values.")
     open(f, "wb").close()
 
 
-@replaces("torch.jit", "load")
 def _load_a_script(simulation: Simulation, original: Any, f: Any, *args: Any, **kw: Any) -> Any:
     if isinstance(f, str | os.PathLike) and os.path.isfile(f) and not os.path.getsize(f):
         raise simulation.refusal("loads a TorchScript module that has no values")
-    return original(diversion.to_read(f), *args, **kw)
+    return original(f, *args, **kw)
+
+
+if hasattr(torch.jit, "load"):  # the newest versions of torch have no TorchScript
+    replaces("torch.jit:ScriptModule", "save")(_save_a_script)
+    replaces("torch.jit:RecursiveScriptModule", "save")(_save_a_script)
+    replaces("torch.jit", "load")(_load_a_script)
 
 
 @replaces("torch.distributed.checkpoint.state_dict_saver", "save async_save")
-def _save_shards(simulation: Simulation, original: Any, state_dict: Any, **kwargs: Any) -> Any:
+def _save_shards(_: object, original: Any, state_dict: Any, **kwargs: Any) -> Any:
     """The other ranks' shards would be missing, so only a mark is written."""
-    simulation.has_saved_a_tensor = True
     if folder := kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None):
         os.makedirs(folder, exist_ok=True)
         with open(os.path.join(folder, _MARK_OF_A_FOLDER), "w", encoding="utf-8") as mark:
             mark.write("A simulated run saved a checkpoint here. It had no values to write.\n")
-    (done := Future[None]()).set_result(None)
+    done = Future[None]()
+    done.set_result(None)
     return done if original.__name__ == "async_save" else None
 
 
 @replaces("torch.distributed.checkpoint.state_dict_loader", "load")
 def _load_shards(_: object, original: Any, state_dict: Any, **kwargs: Any) -> None:
-    """It loads in place, and the tensors there already have no values."""
+    """Skip loading a simulated checkpoint: it would fill tensors that already have no values."""
     folder = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_reader"), "path", "")
     if not os.path.exists(os.path.join(folder, _MARK_OF_A_FOLDER)):
         original(state_dict, **kwargs)

@@ -10,7 +10,8 @@ from drygpu.engine.simulation import Simulation, replaces
 from drygpu.engine.tensors import CUDA, OUTSIDE
 from drygpu.trace import TraceError
 
-_CUDA, _ACCELERATOR = "torch.cuda", "torch.accelerator"
+_CUDA = "torch.cuda"
+_ACCELERATOR = "torch.accelerator"
 
 
 class _OnTheCard:
@@ -109,10 +110,10 @@ class Event(_OnTheCard):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._number is None or end._number is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        (first, now), (last, _) = self._seconds(), end._seconds()
+        (first, now) = self._seconds()
+        (last, _) = end._seconds()
         if max(first, last) > now:
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
-        self._simulation.has_timed_the_card = True
         return 1000 * (last - first)
 
 

@@ -6,7 +6,9 @@
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, current
 from drygpu.trace import Work
 
+_TICKS_PER_SEC = 2**27
 _LONGEST_REAL_SLEEP = 0.05  # seconds. Other threads need some, and nobody wants to wait an hour
 
 
@@ -23,20 +26,41 @@ def _with_a_clock() -> Simulation | None:
     return simulation if simulation and simulation.card and THREAD.uses_the_card else None
 
 
-_replaces = partial(patches.replaces, when=_with_a_clock)
+_replaces = partial(patches.SIMULATION.replaces, when=_with_a_clock)
+
+
+@dataclass
+class _Origins:
+    """For each of Python's clocks, its reading when the simulated one was at zero."""
+
+    seconds: dict[str, int] = field(default_factory=dict)
+    is_current: set[str] = field(default_factory=set)  # those read since the block was entered
+
+
+@contextmanager
+def in_the_block(simulation: Simulation) -> Iterator[None]:
+    simulation.state(_Origins).is_current.clear()
+    yield
 
 
 def _read(simulation: Simulation, original: Callable[[], Any]) -> Any:
-    """It starts at the real clock's next whole second, so that an earlier reading comes before it.
+    """Read the simulated host's clock, which never comes before an earlier reading of either one.
 
-    Its fractions are ones that a float holds exactly, so differences are the same on any machine.
+    Real time passes between two blocks, so each moves the origin on if it must. The origin is a
+    whole second, and a float holds our fractions exactly, so differences are the same everywhere.
     """
-    in_nanoseconds = original.__name__.endswith("_ns")
+    origins = simulation.state(_Origins)
     name = original.__name__.removesuffix("_ns")
-    if (start := simulation.kept.get(name)) is None:
-        start = simulation.kept[name] = math.ceil(original() / (1e9 if in_nanoseconds else 1))
-    seconds = round(simulation.recorder.now() * 2**27) / 2**27
-    return start * 10**9 + round(1e9 * seconds) if in_nanoseconds else start + seconds
+    in_nanoseconds = name != original.__name__
+    seconds = round(simulation.recorder.now() * _TICKS_PER_SEC) / _TICKS_PER_SEC
+    if name not in origins.is_current:
+        real_seconds = original() / 1e9 if in_nanoseconds else original()
+        earliest = math.ceil(real_seconds - seconds)
+        origins.seconds[name] = max(earliest, origins.seconds.get(name, earliest))
+        origins.is_current.add(name)
+    if in_nanoseconds:
+        return origins.seconds[name] * 10**9 + round(1e9 * seconds)
+    return origins.seconds[name] + seconds
 
 
 _replaces("time", "time time_ns perf_counter perf_counter_ns")(_read)
@@ -59,7 +83,8 @@ def _time_it(simulation: Simulation, original: Any, timer: Any, *args: Any, **kw
     """A Timer has kept the real clock. Code that never uses the card is timed with that one."""
     if getattr(timer.timer, "__name__", "") == "perf_counter":
         timer.timer = lambda: time.perf_counter()
-    work, started = simulation.recorder.calls_of_the_card, time.monotonic()
+    work = simulation.recorder.calls_of_the_card
+    started = time.monotonic()
     seconds = original(timer, *args, **kwargs)
     uses_the_card = simulation.recorder.calls_of_the_card > work
     return seconds if uses_the_card else time.monotonic() - started

@@ -44,6 +44,7 @@ _NO_CUDA = re.compile(
     r"|not compiled with CUDA|not linked with support for cuda|No CUDA GPUs|no CUDA-capable device"
     r"|without ATen_cuda|Cannot access accelerator device|from the 'CUDA' backend"
 )
+_ASKS_TO_INSTALL = re.compile("install|not available|no package metadata")
 _NOT_YOUR_FAULT = "That needs a real GPU, so nothing is wrong with your installation."
 
 
@@ -68,13 +69,14 @@ def refusal_behind(error: BaseException) -> TraceError | None:
 
 
 def _library_behind(error: Exception, frames: list[FrameType]) -> str | None:
-    """The one that raised it, that could not be imported, or that another asks us to install."""
-    installed = [each for each in frames if not lines.is_the_users(each.f_code.co_filename)]
-    modules = [each.f_globals.get("__name__") for each in installed]
-    names = [str(each).partition(".")[0] for each in modules]
+    """The unsupported library that raised `error`, or whose absence did."""
+    installed = [frame for frame in frames if not lines.is_the_users(frame.f_code.co_filename)]
+    names = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in installed]
     if isinstance(error, ImportError):
         names.append(str(error.name).partition(".")[0])
-    if re.search(r"install|not available|no package metadata", text := str(error).lower()):
+    # The user's own message may have any word in it, so only a library's is searched for a name.
+    text = str(error).lower()
+    if frames and frames[-1] in installed and _ASKS_TO_INSTALL.search(text):
         names += re.findall(r"\w+", re.sub(r"transformer[ -]engine", "transformer_engine", text))
     return next((name for name in names if name in _LIBRARIES), None)
 

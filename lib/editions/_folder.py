@@ -17,7 +17,6 @@ import nbformat
 
 from lib.editions._class import CLASS, ID_PREFIX
 from lib.editions._reset import start_clean
-from lib.editions._students import FOLDED
 
 _ORIGINAL = "lecture_original"  # in a notebook's metadata: its name in .lecture/originals/
 
@@ -115,11 +114,10 @@ class Folder:
             return None
         copies = {path.stem: path for path in (self._own / "originals").glob("*.ipynb")}
         copy = copies.get(str(theirs.metadata.get(_ORIGINAL)))
-        # A page with no original may hold a reader's own answers, unless its place says otherwise.
-        is_in_class = self._path.resolve().name == "class" and FOLDED.encode() not in old
-        if not (copy or is_in_class or _is_a_class(name)):
+        original = _read(copy.read_bytes()) if copy else None
+        if not original:  # then we cannot tell what a class typed from a reader's own answers
             return None
-        start_clean(theirs, _read(copy.read_bytes()) if copy else None, latest)
+        start_clean(theirs, original, latest)
         return old if theirs == _read(old) else as_bytes(theirs)
 
     def _beside(self, name: Path, content: bytes, presented: bool) -> Path:

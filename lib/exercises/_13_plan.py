@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lib._numbers import plain
-from lib._report import Report
-from lib._units import si
+from drygpu.numbers import plain
+from drygpu.report import Report
+from drygpu.units import si
 from lib.exercises._checker import Exercise, Hint, OpenExercise, Trial, slip
 from lib.measure import count_flops, simulated_card
 from lib.models.transformer import Transformer, next_token_loss

@@ -2,20 +2,18 @@
 
 from pathlib import Path
 
-from drygpu import lines
-from drygpu.memory.allocator import reserved_bytes
+from drygpu import SimulatedCard, account, simulated_card
+from drygpu.instruments import count_as_ours, reserved_bytes
+from drygpu.report import Report
 from drygpu.trace import Collective, TracedOperator, TracedTensor, TraceError
-from lib._report import Report
-from lib.measure._account import account
 from lib.measure._cuda_or_simulated import cuda_or_simulated
 from lib.measure._device import DeviceError, device_name, get_device, half_dtype, synchronize
 from lib.measure._flops import Flops, count_flops
 from lib.measure._memory import Memory, track_memory
-from lib.measure._simulated_card import SimulatedCard, simulated_card
 from lib.measure._timing import copy_bandwidth, matmul_ceiling, median_seconds
 from lib.measure._traffic import Traffic, count_traffic
 
-lines.count_as_ours(Path(__file__).parent)
+count_as_ours(Path(__file__).parent)
 
 __all__ = [
     "Collective",

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from lib._units import here
+from drygpu import simulated_card
+from lib._marks import here
 from lib.measure._device import get_device
-from lib.measure._simulated_card import simulated_card
 
 
 @contextmanager

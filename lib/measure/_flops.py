@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from drygpu.engine.watch import watch
-from drygpu.patches import SharedSetting
-from drygpu.rules.rule import operator_flops
+from drygpu.instruments import SharedSetting, operator_flops, watch
 from lib._warnings import warn_every_time
 
 
@@ -16,7 +14,8 @@ class Flops:
     """What `count_flops` saw."""
 
     def __init__(self) -> None:
-        self._total, self._uncounted = 0, set[str]()
+        self._total = 0
+        self._uncounted = set[str]()
 
     @property
     def total(self) -> int:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from drygpu.engine.watch import watch
-from drygpu.memory.record import Allocation, Record, resized
+from drygpu.instruments import Allocation, Record, resized, watch
 
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
@@ -97,8 +96,8 @@ def _record_allocations(
 def _storages(value: Any) -> Iterator[tuple[torch.UntypedStorage, Any]]:
     """Each storage in an operator's arguments or result, with the tensor that it belongs to."""
     if isinstance(value, list | tuple):
-        for each in value:
-            yield from _storages(each)
+        for item in value:
+            yield from _storages(item)
     elif isinstance(value, torch.UntypedStorage):  # an argument of set_, and never a result
         yield value, None
     elif isinstance(value, Tensor) and not hasattr(

@@ -7,8 +7,7 @@ from typing import Any
 
 import psutil
 
-from drygpu.engine.watch import watch
-from drygpu.rules.collectives import Exchange, kind_of
+from drygpu.instruments import Exchange, kind_of, watch
 
 
 class Traffic:
@@ -35,7 +34,8 @@ def _written() -> int:
 @contextmanager
 def count_traffic() -> Iterator[Traffic]:
     """Count this rank's collectives in the block, with those that DDP, FSDP2 and DTensor call."""
-    traffic, before = Traffic(), _written()
+    traffic = Traffic()
+    before = _written()
     with watch(traffic._run):
         yield traffic
     if sys.platform == "linux":

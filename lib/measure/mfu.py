@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
-from drygpu.engine.context import THREAD
+from drygpu.instruments import is_simulating
+from drygpu.numbers import plain_numbers
+from drygpu.units import si
 from lib import datasheet, measure
-from lib._numbers import plain_numbers
-from lib._units import si
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Peak:
     @plain_numbers
     def describe(self, model_flop_per_sec: float) -> str:
         """The share of this peak that `model_flop_per_sec` is, in words that name the peak."""
-        share, peak = model_flop_per_sec / self.flop_per_sec, si(self.flop_per_sec, "FLOP/s")
+        share = model_flop_per_sec / self.flop_per_sec
+        peak = si(self.flop_per_sec, "FLOP/s")
         if self.source == "measured":
             return f"{share:.0%} of a measured ceiling of {peak} (not an MFU)"
         if share > 1:
@@ -44,6 +45,6 @@ def find_peak(device: torch.device, dtype: torch.dtype, supplied: float | None =
     try:
         return Peak(datasheet.peak_flop_per_sec(name, "tf32" if tf32 else dtype), "datasheet")
     except LookupError:
-        if THREAD.simulation and device.type == "cuda":  # where nothing can be measured
+        if is_simulating() and device.type == "cuda":  # where nothing can be measured
             raise
         return Peak(measure.matmul_ceiling(device, dtype), "measured")

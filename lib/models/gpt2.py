@@ -12,7 +12,12 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-_LAYERS, _WIDTH, _HEADS, _VOCAB, _CONTEXT, _DROPOUT = 12, 768, 12, 50_257, 1024, 0.1
+_LAYERS = 12
+_WIDTH = 768
+_HEADS = 12
+_VOCAB = 50_257
+_CONTEXT = 1024
+_DROPOUT = 0.1
 _Stream = Float[Tensor, "batch token width"]
 
 
@@ -33,7 +38,8 @@ class _WrittenOutGELU(nn.Module):
 class _Attention(nn.Module):
     def __init__(self, flash: bool) -> None:
         super().__init__()
-        self.flash, self.output = flash, nn.Linear(_WIDTH, _WIDTH)
+        self.flash = flash
+        self.output = nn.Linear(_WIDTH, _WIDTH)
         self.query, self.key, self.value = (nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in "qkv")
         if not flash:
             self.future = nn.Buffer(torch.ones(_CONTEXT, _CONTEXT).triu(diagonal=1))
@@ -55,8 +61,11 @@ class _Attention(nn.Module):
 class _Block(nn.Module):
     def __init__(self, norm: type[nn.LayerNorm], gelu: nn.Module, flash: bool) -> None:
         super().__init__()
-        self.attention_norm, self.attention = norm(_WIDTH), _Attention(flash)
-        self.mlp_norm, self.up, self.gelu = norm(_WIDTH), nn.Linear(_WIDTH, 4 * _WIDTH), gelu
+        self.attention_norm = norm(_WIDTH)
+        self.attention = _Attention(flash)
+        self.mlp_norm = norm(_WIDTH)
+        self.up = nn.Linear(_WIDTH, 4 * _WIDTH)
+        self.gelu = gelu
         self.down = nn.Linear(4 * _WIDTH, _WIDTH)
 
     def forward(self, x: _Stream) -> _Stream:
@@ -78,7 +87,8 @@ class GPT2(nn.Module):
         self.positions = nn.Embedding(_CONTEXT, _WIDTH)
         gelus = (nn.GELU("tanh") if fused else _WrittenOutGELU() for _ in range(_LAYERS))
         self.blocks = nn.Sequential(*(_Block(norm, gelu, flash) for gelu in gelus))
-        self.norm, self.head = norm(_WIDTH), nn.Linear(_WIDTH, vocab, bias=False)
+        self.norm = norm(_WIDTH)
+        self.head = nn.Linear(_WIDTH, vocab, bias=False)
 
     def forward(self, tokens: Int[Tensor, "batch token"]) -> Float[Tensor, "batch token vocab"]:
         positions = torch.arange(tokens.shape[1], device=tokens.device)

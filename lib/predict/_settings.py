@@ -19,6 +19,14 @@ def require_at_least_1(**settings: float) -> None:
             raise ValueError(f"{name} must be at least 1, not {value}")
 
 
+def require_counts(**settings: float) -> None:
+    """Refuse a setting that counts things, such as GPUs, unless it is a positive whole number."""
+    require_at_least_1(**settings)
+    for name, value in settings.items():
+        if value % 1:
+            raise ValueError(f"{name} must be a whole number, not {value}")
+
+
 def shape_of(model: str | Shape) -> Shape:
     if isinstance(model, Shape):
         return model
@@ -27,9 +35,9 @@ def shape_of(model: str | Shape) -> Shape:
 
 
 def peak_flop_per_sec(card: Card, precision: str) -> float:
-    """A card that has both 16-bit formats has the same peak in each."""
-    dtype = "float32" if precision == "float32" else "float16" if card.float16 else "bfloat16"
-    return datasheet.peak_flop_per_sec(card, dtype)
+    """The peak in float32, or else in whichever 16-bit dtype the GPU has. Both are equally fast."""
+    half = "float16" if card.float16 else "bfloat16"
+    return datasheet.peak_flop_per_sec(card, "float32" if precision == "float32" else half)
 
 
 def has_float32_experts(shape: Shape, precision: str) -> bool:

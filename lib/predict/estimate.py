@@ -7,11 +7,14 @@ from importlib import metadata
 from textwrap import fill
 from typing import Any
 
+from drygpu.cards import GPUS_PER_NODE
 from drygpu.clock.network import least_seconds
+from drygpu.numbers import plain_numbers
+from drygpu.report import MemoryVerdict, verdict_on
 from drygpu.trace import Collective
+from drygpu.units import duration
 from lib import datasheet
 from lib._config import FAMILIES
-from lib._numbers import plain_numbers
 from lib.datasheet import Card
 from lib.kinds import BUCKETS, GRADIENTS, PARAMETERS, TEMPORARIES
 from lib.predict import napkin
@@ -20,10 +23,11 @@ from lib.predict._settings import (
     peak_flop_per_sec,
     require_among,
     require_at_least_1,
+    require_counts,
     shape_of,
     window_text,
 )
-from lib.predict._verdict import HasAVerdict, MemoryVerdict, duration, parameters_text, verdict_on
+from lib.predict._verdict import HasAVerdict, parameters_text
 from lib.predict.peak import cached_for_fsdp, worst_moment
 from lib.predict.serving import WEIGHT_BITS
 from lib.shape import Shape
@@ -38,7 +42,8 @@ RECIPES = {  # notebook 07's, as bytes of (weights, gradients, master weights)
     "16-bit, float32 gradients": (2, 4, 4),
     "16-bit, gradients in both formats": (2, 6, 4),
 }
-_8_BIT, _A_MOMENT_IN_8_BITS = "8-bit AdamW", 1 + 4 / 256  # each 256 numbers share a float32 scale
+_8_BIT = "8-bit AdamW"
+_A_MOMENT_IN_8_BITS = 1 + 4 / 256  # each 256 numbers share a float32 scale
 OPTIMIZERS = {"SGD": 0, "Momentum": 1, "AdaGrad": 1, "RMSProp": 1, "Adam": 2, "AdamW": 2}  # moments
 OPTIMIZERS[_8_BIT] = 2
 LORA_LAYERS = ("queries and values", "all linear")
@@ -119,10 +124,10 @@ def estimate(
     require_among("stage", stage, range(4))
     require_among("checkpointed", checkpointed, (False, True))
     require_among("attention", attention, _ATTENTIONS)
-    require_at_least_1(tokens=tokens, cards=cards, batch=batch, context=context)
-    require_at_least_1(accumulate=accumulate)
+    require_at_least_1(tokens=tokens)
+    require_counts(cards=cards, batch=batch, context=context, accumulate=accumulate)
     if lora_rank:
-        require_at_least_1(lora_rank=lora_rank)
+        require_counts(lora_rank=lora_rank)
     require_among("lora_layers", lora_layers, LORA_LAYERS)
     require_among("quantized", quantized, (False, True))
     all_linear = bool(lora_rank) and lora_layers == "all linear"
@@ -130,40 +135,50 @@ def estimate(
         raise ValueError("4-bit weights cannot be trained. QLoRA needs LoRA, and a 16-bit recipe")
     if shape.experts > 1 and (all_linear or quantized):
         raise ValueError("There is no formula for adapters on experts, or for 4-bit experts")
-    adapters, frozen = (
-        _adapters(shape, lora_rank, all_linear),
-        _frozen_bytes(shape, recipe, quantized),
-    )
+    adapters = _adapters(shape, lora_rank, all_linear)
+    frozen = _frozen_bytes(shape, recipe, quantized)
 
-    card, stage = datasheet.find(card), stage if cards > 1 else 0
+    card = datasheet.find(card)
+    stage = stage if cards > 1 else 0
     precision = recipe if recipe in ("float32", "autocast") else "16-bit"
     flops = tokens * _flops_per_token(shape, context, adapters)
-    recomputed = tokens * napkin.transformer_flops_per_token(shape, context) / 3 * checkpointed
+    forward_flops = tokens * napkin.transformer_flops_per_token(shape, context) / 3
+    recomputed = forward_flops if checkpointed else 0
     peak = _peak(shape, card, context, precision)
     days = napkin.training_days(flops + recomputed, cards, peak, mfu)
     step_seconds = _sending_seconds(shape, recipe, card, cards, stage, adapters, accumulate, frozen)
     sending_days = tokens / (cards * batch * context * accumulate) * step_seconds / 86_400
     network = "no waiting for the network"
     if sending_days > days:
+        micro_batches = "micro-batches" if accumulate > 1 else "micro-batch"
         network = (
-            f"steps of {accumulate} micro-batch{'es' * (accumulate > 1)}. Sending takes longer "
+            f"steps of {accumulate} {micro_batches}. Sending takes longer "
             f"than computing, and holds the MFU to {mfu * days / sending_days:.0%}"
         )
         days = sending_days
 
     scores = _stores_scores(shape, card, context, precision, attention)
     ledger = _model_state(shape, recipe, optimizer, cards, stage, adapters, frozen)
-    step = shape, batch * context, context, precision, scores, checkpointed, bool(lora_rank)
     gradient_size = min(4, RECIPES[recipe][1])
-    ledger |= worst_moment(*step, stage, gradient_size, all_linear)
+    ledger |= worst_moment(
+        shape,
+        B=batch * context,
+        T=context,
+        precision=precision,
+        stores_scores=scores,
+        checkpointed=checkpointed,
+        lora=bool(lora_rank),
+        stage=stage,
+        gradient_size=gradient_size,
+        all_linear=all_linear,
+    )
     if cards > 1 and stage < 2:
         ledger[BUCKETS] = ledger[GRADIENTS]
     # The formula may be 10% low. The allocator may hold the large temporaries twice.
     tensors = sum(ledger.values())
     with_margin = 1.15 * tensors + ledger[TEMPORARIES]
-    with_margin += cached_for_fsdp(shape, precision, 0 if lora_rank else gradient_size) * (
-        stage >= 2
-    )
+    if stage >= 2:
+        with_margin += cached_for_fsdp(shape, precision, 0 if lora_rank else gradient_size)
     memory = verdict_on(card, tensors, with_margin, cards)
 
     sharding = f"ZeRO-{stage} sharding" if stage else "no sharding"
@@ -171,7 +186,8 @@ def estimate(
     whose += window_text(shape, context)
     adapted = "all linear layers" if all_linear else "the queries and values"
     lora = f"float32 LoRA of rank {lora_rank} on {adapted}, " if lora_rank else ""
-    lora = "frozen 4-bit weights, " * quantized + lora
+    if quantized:
+        lora = f"frozen 4-bit weights, {lora}"
     assumptions = (
         f"Assumes {parameters_text(shape)}, {whose}{lora}{sharding}, {recipe}, fused {optimizer}, "
         f"accumulated gradients, {'stored' if scores else 'no stored'} attention scores, "
@@ -191,7 +207,7 @@ def _sending_seconds(
     accumulate: int,
     frozen: float,
 ) -> float:
-    """The least for one step. What is sharded is exchanged for every micro-batch."""
+    """The least time of one step's communication. What is sharded is sent every micro-batch."""
     weight, gradient, _ = RECIPES[recipe]
     N = napkin.transformer_parameters(shape)
     weights = frozen if adapters else weight * N
@@ -199,7 +215,7 @@ def _sending_seconds(
     updated = gradients if adapters else weights if stage else gradients
     scattered = gradients * (accumulate if stage >= 2 else 1)  # half of an all-reduce, at stage 0
     gathered = 2 * weights * accumulate if stage == 3 else updated
-    machines = math.ceil(cards / datasheet.CARDS_IN_A_MACHINE)
+    machines = math.ceil(cards / GPUS_PER_NODE)
     ring = Collective(
         kind="all-gather",
         tensor_bytes=round(scattered + gathered),
@@ -207,19 +223,23 @@ def _sending_seconds(
         ranks=cards,
         machines=machines,
     )
-    return least_seconds([ring], datasheet.figures_of(card))
+    return least_seconds([ring], card)
 
 
 def _adapters(shape: Shape, rank: int, all_linear: bool) -> int:
     """An adapter has `rank` numbers for each input and each output of its matrix."""
-    D, Q, G = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    D = shape.width
+    Q = shape.heads * shape.head_size
+    G = shape.kv_heads * shape.head_size
     others = (D + G) + (Q + D) + 3 * (D + shape.mlp)  # keys, attention's output, and the MLP
-    return shape.layers * rank * ((D + Q) + (D + G) + others * all_linear)
+    queries_and_values = (D + Q) + (D + G)
+    return shape.layers * rank * (queries_and_values + (others if all_linear else 0))
 
 
 def _frozen_bytes(shape: Shape, recipe: str, quantized: bool) -> float:
     """bitsandbytes leaves the embedding and the head as they are."""
-    N, size = napkin.transformer_parameters(shape), RECIPES[recipe][0]
+    N = napkin.transformer_parameters(shape)
+    size = RECIPES[recipe][0]
     packed = shape.layers * napkin.block_matrices(shape) if quantized else 0
     return WEIGHT_BITS[4] * packed + size * (N - packed)
 
@@ -235,7 +255,8 @@ def _peak(shape: Shape, card: Card, context: int, precision: str) -> float:
         return peak_flop_per_sec(card, precision)
     in_experts = 6 * shape.layers * shape.active_experts * 3 * shape.width * shape.mlp
     share = in_experts / napkin.transformer_flops_per_token(shape, context)
-    slow, fast = peak_flop_per_sec(card, "float32"), peak_flop_per_sec(card, precision)
+    slow = peak_flop_per_sec(card, "float32")
+    fast = peak_flop_per_sec(card, precision)
     return 1 / (share / slow + (1 - share) / fast)
 
 
@@ -255,7 +276,8 @@ def _model_state(
     shape: Shape, recipe: str, optimizer: str, cards: int, stage: int, adapters: int, frozen: float
 ) -> dict[str, float]:
     weights, gradients, master = RECIPES[recipe]
-    N, moments = napkin.transformer_parameters(shape), OPTIMIZERS[optimizer]
+    N = napkin.transformer_parameters(shape)
+    moments = OPTIMIZERS[optimizer]
     moment: Any = _A_MOMENT_IN_8_BITS if optimizer == _8_BIT else 4
     if not adapters:
         state = master + min(moment, 2 if recipe == _ALL_IN_16_BITS else 4) * moments

@@ -2,14 +2,14 @@
 
 The letters are those of `napkin`, and H is the number of heads. A `precision` is "float32",
 "16-bit" or "autocast". A Shape with a `model_type` stands for transformers' model and loss, which
-keep more than `lib`'s.
+keep more than `lib`'s. Every term is in bytes.
 """
 
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from lib._config import FAMILIES
-from lib._numbers import plain_numbers
+from drygpu.numbers import plain_numbers
+from lib._config import FAMILIES, Family
 from lib.kinds import ACTIVATIONS, BUCKETS, GATHERED, TEMPORARIES
 from lib.predict._settings import has_float32_experts
 from lib.predict.napkin import (
@@ -20,7 +20,56 @@ from lib.predict.napkin import (
 )
 from lib.shape import Shape
 
-_ADAPTERS_TEMPORARIES = 6  # bytes: a gradient in float32, and its 16-bit copy
+_FLOAT32 = 4  # bytes
+_HALF = 2
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The arguments of `activation_bytes`, and the sizes that follow from them."""
+
+    shape: Shape
+    B: int
+    T: int
+    precision: str
+    stores_scores: bool
+    lora: bool
+    all_linear: bool
+
+    @property
+    def size(self) -> int:
+        """The bytes of a number that a matmul makes."""
+        return _FLOAT32 if self.precision == "float32" else _HALF
+
+    @property
+    def weight_size(self) -> int:
+        return _weight_size(self.precision)
+
+    @property
+    def Q(self) -> int:
+        return self.shape.heads * self.shape.head_size
+
+    @property
+    def G(self) -> int:
+        return self.shape.kv_heads * self.shape.head_size
+
+    @property
+    def norms(self) -> int:
+        """The number of norms: two per block, and one before the head."""
+        return 2 * self.shape.layers + 1
+
+    @property
+    def family(self) -> Family | None:
+        return FAMILIES[self.shape.model_type] if self.shape.model_type else None
+
+
+class _Moment(NamedTuple):
+    """What is alive at one moment of the backward pass, apart from the model's own state."""
+
+    activations: int
+    temporaries: int
+    gathered: int = 0
+    buckets: int = 0
 
 
 @plain_numbers
@@ -39,33 +88,137 @@ def activation_bytes(
     With `lora`, only adapters on the queries and values are trained, or with `all_linear` too,
     adapters on every matrix of the blocks.
     """
-    L, D, V, H = shape.layers, shape.width, shape.vocab, shape.heads
-    elements = B * (activation_elements_per_token(shape) - V)
-    others = B * V * _bytes_of_a_logit(shape, precision)[0]
-    if shape.model_type:
-        others += B * _more_in_transformers(shape, T, precision, stores_scores, lora)
-    if precision == "autocast":
-        elements += _more_under_autocast(shape, B, lora)
-    if lora:  # a frozen matrix keeps no input. peft gives each adapter a copy of its own
-        in_an_mlp = shape.active_experts * (shape.mlp + D * (shape.experts > 1))
-        size = 4 if has_float32_experts(shape, precision) else _itemsize(precision)
-        elements -= B * (2 * L + 1) * D
-        others += B * L * (D * (8 if precision == "16-bit" else 4) - in_an_mlp * size)
-    if all_linear:  # the other five adapters' inputs. In float32 they are not copied
-        copies = 3 * D + H * shape.head_size + shape.mlp
-        others += (
-            B
-            * L
-            * {"16-bit": 4 * copies, "autocast": 2 * copies, "float32": 4 * (D + shape.mlp)}[
-                precision
-            ]
-        )
-    if stores_scores:
-        # The keys and values are repeated for every head, and they and the queries become float32.
-        Q, G = H * shape.head_size, shape.kv_heads * shape.head_size
-        elements -= L * B * (Q + 2 * G)
-        others += 4 * L * B * (H * T + 3 * Q)
-    return elements * _itemsize(precision) + others
+    return _activations(_Step(shape, B, T, precision, stores_scores, lora, all_linear))
+
+
+def _activations(step: _Step) -> int:
+    # The napkin's count, with the logits taken apart because the loss keeps them in other dtypes.
+    without_logits = activation_elements_per_token(step.shape) - step.shape.vocab
+    per_token = (
+        without_logits * step.size
+        + _kept_by_the_loss(step)
+        + _more_in_transformers(step)
+        + _more_under_autocast(step)
+        + _change_with_lora(step)
+        + _more_with_adapters_everywhere(step)
+        + _more_with_stored_scores(step)
+    )
+    return step.B * per_token + _cast_weights(step)
+
+
+def _kept_by_the_loss(step: _Step) -> int:
+    """Per token: the logits, and their log-softmax."""
+    V = step.shape.vocab
+    if step.family:
+        # transformers returns the logits, and takes their log-softmax in float32.
+        logits = V * step.size
+        capped_logits = V * step.size if step.family.soft_caps else 0
+        return logits + capped_logits + V * _FLOAT32
+    # Our loss keeps only the log-softmax. Autocast also gives it a float32 copy.
+    float32_copy = V * _FLOAT32 if step.precision == "autocast" else 0
+    return V * step.size + float32_copy
+
+
+def _more_in_transformers(step: _Step) -> int:
+    """Per token: what transformers' model keeps, and `lib`'s does not."""
+    family = step.family
+    if not family:
+        return 0
+    shape = step.shape
+
+    # Its norm is several operators. They keep the input in float32 and, if the norm's weight is
+    # trained, the normalised copy too.
+    normalised_size = _FLOAT32 if family.float32_norms else step.weight_size
+    norm_size = _FLOAT32 if step.lora else _FLOAT32 + normalised_size
+    # The napkin has already counted one input for each of the usual norms.
+    usual_norms = step.norms * shape.width * (norm_size - step.weight_size)
+
+    head_norms = (step.Q + step.G) * norm_size if family.head_norms else 0
+    output_norms = 2 * shape.width * norm_size if family.output_norms else 0
+    # Under autocast, its KV cache is a second copy of the keys and values, in float32.
+    kv_cache = 2 * step.G * _FLOAT32 if step.precision == "autocast" else 0
+    # A soft cap keeps the tanh of the scores, and any 16-bit copy of their softmax.
+    capped_scores = shape.heads * step.T * _FLOAT32 if family.soft_caps else 0
+    # A sliding window needs a mask, and with a mask the keys and values are repeated per head.
+    has_a_mask = shape.sliding_window and shape.sliding_window <= step.T and not step.stores_scores
+    window = (step.T + 2 * (step.Q - step.G)) * step.size if has_a_mask else 0
+
+    per_block = head_norms + output_norms + kv_cache + capped_scores + window
+    return usual_norms + shape.layers * per_block
+
+
+def _more_under_autocast(step: _Step) -> int:
+    """Per token: the tensors that stay in float32, and the 16-bit copies that matmuls make."""
+    if step.precision != "autocast":
+        return 0
+    shape = step.shape
+    widening = _FLOAT32 - _HALF
+
+    norm_inputs = step.norms * shape.width * widening
+    # Each matmul casts its own input. Attention's input feeds three and the MLP's two, which is
+    # three more copies than the napkin counts. A frozen matrix keeps none.
+    extra_copies = 0 if step.lora else shape.layers * 3 * shape.width * _HALF
+    experts = 0
+    if has_float32_experts(shape, step.precision):
+        per_expert = 4 * shape.mlp + 3 * shape.width
+        experts = shape.layers * shape.active_experts * per_expert * widening
+    return norm_inputs + extra_copies + experts
+
+
+def _cast_weights(step: _Step) -> int:
+    """Autocast keeps a 16-bit copy of every matrix that it multiplies by, whatever the batch."""
+    if step.precision != "autocast":
+        return 0
+    shape = step.shape
+    blocks = shape.layers * block_matrices(shape) + added_by_experts(shape, shape.experts)
+    head = shape.vocab * shape.width
+    never_cast = 0
+    if has_float32_experts(shape, step.precision):
+        never_cast = shape.layers * shape.experts * 3 * shape.width * shape.mlp
+    return (blocks + head - never_cast) * _HALF
+
+
+def _change_with_lora(step: _Step) -> int:
+    """Per token: a frozen matrix keeps no input, but peft gives each adapter a copy of its own."""
+    if not step.lora:
+        return 0
+    shape = step.shape
+    D = shape.width
+
+    # The outputs of the norms were the inputs of frozen matrices.
+    norm_outputs = step.norms * D * step.size
+    # So were the input of each MLP's last matrix, and each expert's own copy of its tokens.
+    per_mlp = shape.mlp + D if shape.experts > 1 else shape.mlp
+    mlp_size = _FLOAT32 if has_float32_experts(shape, step.precision) else step.size
+    mlp_inputs = shape.layers * shape.active_experts * per_mlp * mlp_size
+    # The two adapters each cast their input: to float32 from 16-bit weights, or to 16 bits under
+    # autocast. In float32 they share one tensor, which takes as much as two 16-bit copies.
+    adapter_inputs = shape.layers * 2 * D * (_FLOAT32 if step.precision == "16-bit" else _HALF)
+    return adapter_inputs - norm_outputs - mlp_inputs
+
+
+def _more_with_adapters_everywhere(step: _Step) -> int:
+    """Per token: the inputs of the five adapters that are not on the queries or the values."""
+    if not step.all_linear:
+        return 0
+    shape = step.shape
+    if step.precision == "float32":
+        # Nothing is cast, so only the MLP's two inputs are new.
+        return shape.layers * (shape.width + shape.mlp) * _FLOAT32
+    # Those of the keys, the gate and the up projection; of attention's output; and of the down one.
+    copies = 3 * shape.width + step.Q + shape.mlp
+    return shape.layers * copies * (_FLOAT32 if step.precision == "16-bit" else _HALF)
+
+
+def _more_with_stored_scores(step: _Step) -> int:
+    """Per token: what attention keeps when it has no fused kernel, less what that would keep."""
+    if not step.stores_scores:
+        return 0
+    scores = step.shape.heads * step.T * _FLOAT32
+    # The keys and values are repeated for every head, and they and the queries become float32.
+    widened_inputs = 3 * step.Q * _FLOAT32
+    fused_inputs = (step.Q + 2 * step.G) * step.size
+    return step.shape.layers * (scores + widened_inputs - fused_inputs)
 
 
 @plain_numbers
@@ -87,56 +240,143 @@ def worst_moment(
     `activation_bytes`. If `checkpointed`, each block keeps only its input, and one block at a time
     is recomputed. At a `stage` of 2 or 3, FSDP2 sends gradients of `gradient_size` bytes.
     """
-    L, D, V, size = shape.layers, shape.width, shape.vocab, _itemsize(precision)
-    weight_size = _weight_size(precision)  # also that of the blocks' inputs
-    two, one = (
-        activation_bytes(replace(shape, layers=n), B, T, precision, stores_scores, lora, all_linear)
-        for n in (2, 1)
-    )
-    block = two - one
-    head = one - block  # with the last norm and the loss
-    each = B * D * weight_size if checkpointed else block
-    logits, table = B * V * size, 0 if lora else V * D * weight_size
-    kept_by_loss, loss_gradients = (B * V * each for each in _bytes_of_a_logit(shape, precision))
-    returned = logits if shape.model_type else 0  # transformers' output outlives the loss
-    # A gradient is made in full before it is added to the accumulated one.
-    head_gradient = table + (table // 2 if precision == "autocast" else 0)
-    in_block = _in_a_block(shape, B, T, precision, stores_scores, lora)
-    if all_linear and precision == "16-bit":  # an adapter works in float32, as wide as the MLP
-        in_block = max(in_block, B * shape.mlp * _ADAPTERS_TEMPORARIES)
-    in_block += table if shape.tied or stage >= 2 else 0  # the head's gradient must wait
-    in_blocks = L * each + (block if checkpointed else 0) + returned
-    moments = {
-        "loss": (L * each + head, loss_gradients),
-        "head": (L * each + head - kept_by_loss + returned, logits + head_gradient),
-        "last block": (in_blocks, in_block),
-        "the block before": (in_blocks - each, in_block),
-        "embedding": (returned, (3 if shape.tied else 1) * table + B * D * weight_size),
+    step = _Step(shape, B, T, precision, stores_scores, lora, all_linear)
+    is_sharded = stage >= 2
+    moments = _moments(step, checkpointed, is_sharded)
+    if is_sharded:
+        moments = _with_fsdp(moments, step, gradient_size, gathers=stage == 3)
+    worst = max(moments.values(), key=sum)
+    ledger = {ACTIVATIONS: worst.activations, TEMPORARIES: worst.temporaries}
+    if is_sharded:
+        ledger |= {GATHERED: worst.gathered, BUCKETS: worst.buckets}
+    return ledger
+
+
+def _moments(step: _Step, checkpointed: bool, is_sharded: bool) -> dict[str, _Moment]:
+    """The moments at which the backward pass may peak, in the order in which it reaches them."""
+    shape = step.shape
+
+    # A second layer adds one block's activations. The rest are the last norm's and the loss's.
+    with_one_layer = _activations(replace(step, shape=replace(shape, layers=1)))
+    with_two_layers = _activations(replace(step, shape=replace(shape, layers=2)))
+    in_a_block = with_two_layers - with_one_layer
+    after_the_blocks = with_one_layer - in_a_block
+
+    hidden_states = step.B * shape.width * step.weight_size
+    kept_per_block = hidden_states if checkpointed else in_a_block
+    kept_by_blocks = shape.layers * kept_per_block
+    recomputed = in_a_block if checkpointed else 0
+
+    logits = step.B * shape.vocab * step.size
+    kept_by_the_loss = step.B * _kept_by_the_loss(step)
+    returned_logits = logits if step.family else 0  # transformers' output outlives the loss
+    # The gradients of the log-softmax and of the logits. transformers' are in float32.
+    loss_gradients = 2 * step.B * shape.vocab * (_FLOAT32 if step.family else step.size)
+
+    # A weight's gradient is made in full before it is added to the accumulated one. Under autocast
+    # it is first made in 16 bits.
+    table_gradient = 0 if step.lora else shape.vocab * shape.width * step.weight_size
+    half_table_gradient = table_gradient // 2 if step.precision == "autocast" else 0
+    # The head's gradient stays alive if it must wait for the embedding's, or to be sent.
+    waiting_gradient = table_gradient if shape.tied or is_sharded else 0
+    block_temporaries = _temporaries_of_a_block(step) + waiting_gradient
+    # A tied table has the head's gradient, the embedding's, and their sum.
+    embedding_gradients = 3 * table_gradient if shape.tied else table_gradient
+
+    at_the_last_block = kept_by_blocks + recomputed + returned_logits
+    return {
+        "loss": _Moment(
+            activations=kept_by_blocks + after_the_blocks,
+            temporaries=loss_gradients,
+        ),
+        "head": _Moment(
+            activations=kept_by_blocks + after_the_blocks - kept_by_the_loss + returned_logits,
+            temporaries=logits + table_gradient + half_table_gradient,
+        ),
+        "last block": _Moment(
+            activations=at_the_last_block,
+            temporaries=block_temporaries,
+        ),
+        "the block before": _Moment(
+            activations=at_the_last_block - kept_per_block,
+            temporaries=block_temporaries,
+        ),
+        "embedding": _Moment(
+            activations=returned_logits,
+            temporaries=embedding_gradients + hidden_states,
+        ),
     }
-    ledgers = {x: Counter({ACTIVATIONS: a, TEMPORARIES: t}) for x, (a, t) in moments.items()}
-    if stage >= 2:
-        _add_fsdp(ledgers, shape, weight_size, 0 if lora else gradient_size, gathers=stage == 3)
-    return dict(max(ledgers.values(), key=lambda ledger: ledger.total()))
 
 
-def _add_fsdp(
-    ledgers: dict[str, Counter[str]], shape: Shape, weight: int, gradient: int, gathers: bool
-) -> None:
-    """The embedding and head stay gathered. Each block is gathered while the last one runs."""
-    block, root = _parts(shape)
-    made = weight if gradient else 0  # bytes of a whole gradient, before it is copied to a bucket
-    for name, blocks in zip(ledgers, (0, 1, 2, 2, 0), strict=True):
-        ledgers[name][GATHERED] = weight * (root + blocks * block) if gathers else 0
-        ledgers[name][BUCKETS] = (
-            gradient * block if name in ("the block before", "embedding") else 0
+def _temporaries_of_a_block(step: _Step) -> int:
+    """The most that a block's backward pass has at once: in its MLP, attention or an adapter."""
+    shape = step.shape
+    B = step.B
+    D = shape.width
+    M = shape.mlp
+
+    matrix_gradient = 0 if step.lora else D * M * step.weight_size
+    if shape.experts > 1 and step.family:
+        # All the experts run at once. The peak is their weights' gradients, or else their tokens'.
+        routed_tokens = B * shape.active_experts
+        token_gradients = routed_tokens * (M + max(M, D)) * step.weight_size
+        in_the_mlp = max(2 * shape.experts * matrix_gradient, token_gradients)
+    else:
+        token_gradients = B * (2 * M * step.size + D * step.weight_size)
+        in_the_mlp = token_gradients + matrix_gradient
+
+    in_attention = 0
+    if step.stores_scores:
+        # Two gradients of the scores, and a product that CUDA's softmax makes between them. With a
+        # soft cap, one of those takes the place of a tensor that has been freed.
+        copies = 2 if step.family and step.family.soft_caps else 3
+        score_gradients = copies * B * shape.heads * step.T * _FLOAT32
+        freed_by_the_mlp = B * (4 * M * shape.active_experts + 2 * D) * step.size
+        in_attention = score_gradients - freed_by_the_mlp
+
+    in_an_adapter = 0
+    if step.all_linear and step.precision == "16-bit":
+        # An adapter works in float32, so it has a gradient as wide as the MLP in both dtypes.
+        in_an_adapter = B * M * (_FLOAT32 + _HALF)
+
+    return max(in_the_mlp, in_attention, in_an_adapter)
+
+
+def _with_fsdp(
+    moments: dict[str, _Moment], step: _Step, gradient_size: int, gathers: bool
+) -> dict[str, _Moment]:
+    """Add FSDP2's buffers to each moment, and one more moment, at which the root's are sent."""
+    block, root = _parameters_of_block_and_root(step.shape)
+    gathered_size = step.weight_size if gathers else 0
+    bucket_size = 0 if step.lora else gradient_size
+    # A whole gradient is made in its weight's dtype, and then copied to a bucket.
+    whole_size = step.weight_size if bucket_size else 0
+    half_a_blocks_gradients = block * whole_size // 2
+    heads_gradient = 0 if step.shape.tied else root * whole_size // 2
+
+    def add(name: str, blocks: int, bucket: int = 0, gradients: int = 0) -> _Moment:
+        """The root stays gathered, and each block is gathered while the one after it runs."""
+        return _Moment(
+            activations=moments[name].activations,
+            temporaries=moments[name].temporaries + gradients,
+            gathered=(root + blocks * block) * gathered_size,
+            buckets=bucket * bucket_size,
         )
-    for name in ("last block", "the block before"):
-        ledgers[name][TEMPORARIES] += made * block // 2
-    ledgers["embedding"][TEMPORARIES] += 0 if shape.tied else made * root // 2
-    kept = ledgers["embedding"][ACTIVATIONS]
-    ledgers["end"] = Counter(
-        {ACTIVATIONS: kept, TEMPORARIES: made * root, GATHERED: 0, BUCKETS: gradient * root}
-    )
+
+    return {
+        "loss": add("loss", blocks=0),
+        "head": add("head", blocks=1),
+        "last block": add("last block", blocks=2, gradients=half_a_blocks_gradients),
+        "the block before": add(
+            "the block before", blocks=2, bucket=block, gradients=half_a_blocks_gradients
+        ),
+        "embedding": add("embedding", blocks=0, bucket=block, gradients=heads_gradient),
+        "end": _Moment(
+            activations=moments["embedding"].activations,
+            temporaries=root * whole_size,
+            buckets=root * bucket_size,
+        ),
+    }
 
 
 @plain_numbers
@@ -145,79 +385,19 @@ def cached_for_fsdp(shape: Shape, precision: str, gradient_size: int) -> int:
 
     They belong to other streams. `shape`, `precision` and `gradient_size` are as above.
     """
-    block, root = _parts(shape)
-    return (2 * _weight_size(precision) + gradient_size) * root + 2 * _weight_size(
-        precision
-    ) * block
+    block, root = _parameters_of_block_and_root(shape)
+    gather_buffers = 2 * (root + block) * _weight_size(precision)
+    roots_bucket = root * gradient_size
+    return gather_buffers + roots_bucket
 
 
-def _parts(shape: Shape) -> tuple[int, int]:
-    """The parameters in one block, and those outside the blocks."""
-    two, one = (transformer_parameters(replace(shape, layers=n)) for n in (2, 1))
-    return two - one, 2 * one - two
-
-
-def _in_a_block(
-    shape: Shape, B: int, T: int, precision: str, stores_scores: bool, lora: bool
-) -> int:
-    """The temporaries of its backward pass."""
-    D, M, size, weight_size = shape.width, shape.mlp, _itemsize(precision), _weight_size(precision)
-    matrix = 0 if lora else D * M * weight_size
-    in_mlp = B * (2 * M * size + D * weight_size) + matrix
-    if shape.experts > 1 and shape.model_type:  # all the experts run at once
-        rows = B * shape.active_experts
-        in_mlp = max(2 * shape.experts * matrix, rows * (M + max(M, D)) * weight_size)
-    if not stores_scores:
-        return in_mlp
-    freed = B * (4 * M * shape.active_experts + 2 * D) * size  # the MLP has gone backward by then
-    # Two gradients of the scores, and a product that CUDA's softmax makes between them.
-    copies = 2 if shape.model_type and FAMILIES[shape.model_type].soft_caps else 3  # one is freed
-    return max(in_mlp, copies * 4 * B * shape.heads * T - freed)
-
-
-def _more_under_autocast(shape: Shape, B: int, lora: bool) -> int:
-    """In numbers of 2 bytes."""
-    L, D, V = shape.layers, shape.width, shape.vocab
-    in_float32 = B * (2 * L + 1) * D  # the norms' inputs, which therefore count twice
-    copies = 0 if lora else B * 3 * L * D  # of inputs that feed several matmuls
-    weights = L * block_matrices(shape) + V * D + added_by_experts(shape, shape.experts)
-    if has_float32_experts(shape, "autocast"):
-        weights -= L * shape.experts * 3 * D * shape.mlp
-        in_float32 += B * L * shape.active_experts * (4 * shape.mlp + 3 * D)
-    return in_float32 + copies + weights
-
-
-def _bytes_of_a_logit(shape: Shape, precision: str) -> tuple[int, int]:
-    """Those kept for backward, and those of the gradients of the softmax and of the logits."""
-    size = _itemsize(precision)
-    if shape.model_type is None:
-        return 2 + 4 if precision == "autocast" else size, 2 * size
-    # transformers returns the logits, and takes their softmax in float32.
-    return size * (1 + FAMILIES[shape.model_type].soft_caps) + 4, 2 * 4
-
-
-def _more_in_transformers(
-    shape: Shape, T: int, precision: str, stores_scores: bool, lora: bool
-) -> int:
-    """The bytes for each token that its model keeps, and `lib`'s does not."""
-    family, L, D = FAMILIES[str(shape.model_type)], shape.layers, shape.width
-    Q, G = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    size, stream_size = _itemsize(precision), _weight_size(precision)
-    # Each norm is written out, so it keeps its input in float32, and the normalised copy of that.
-    norm = 4 + (0 if lora else 4 if family.float32_norms else stream_size)
-    in_block = norm * ((Q + G) * family.head_norms + 2 * D * family.output_norms)
-    if precision == "autocast":  # the KV cache is then a second copy
-        in_block += 4 * 2 * G
-    if family.soft_caps:  # the tanh of the scores, and any 16-bit copy of their softmax
-        in_block += 4 * shape.heads * T
-    if not stores_scores and (shape.sliding_window or T + 1) <= T:  # a mask, and repeated K and V
-        in_block += size * (T + 2 * (Q - G))
-    return L * in_block + (2 * L + 1) * D * (norm - stream_size)
-
-
-def _itemsize(precision: str) -> int:
-    return 4 if precision == "float32" else 2
+def _parameters_of_block_and_root(shape: Shape) -> tuple[int, int]:
+    """Count the parameters in one block, and those outside the blocks: FSDP2's root."""
+    with_one_layer = transformer_parameters(replace(shape, layers=1))
+    block = transformer_parameters(replace(shape, layers=2)) - with_one_layer
+    return block, with_one_layer - block
 
 
 def _weight_size(precision: str) -> int:
-    return 2 if precision == "16-bit" else 4
+    """The bytes of a weight, and so of the hidden states between the blocks."""
+    return _HALF if precision == "16-bit" else _FLOAT32

@@ -1,21 +1,18 @@
 """From one traced step to a whole run on named cards."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from drygpu.cards import GPUS_PER_NODE, H100, Card, find
 from drygpu.clock.forecast import Forecast, forecast
-from drygpu.clock.network import least_seconds
+from drygpu.numbers import plain_numbers
+from drygpu.report import CANNOT_TELL, FITS, Floor, Report, floor_of, memory_verdict
 from drygpu.trace import TracedOperator, dtype_name, with_step
-from lib import datasheet
-from lib._numbers import plain_numbers
-from lib._report import Report
-from lib._units import si
-from lib.datasheet import Card
-from lib.predict._verdict import duration, memory_verdict
+from drygpu.units import SECONDS_PER_DAY, duration, si
+from lib.predict._settings import require_counts
 from lib.predict.napkin import training_days
 
-_ARITHMETIC, _TRAFFIC, _NETWORK = "arithmetic", "memory traffic", "the network"
 _MINOR_SHARE = 0.01  # of a step's FLOPs
 
 
@@ -34,7 +31,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.verdict == "fits"
+        return self.verdict == FITS
 
     def __repr__(self) -> str:
         return self._text
@@ -73,114 +70,113 @@ def plan(
         )
     if not (steps > 0 and cards >= 1):
         raise ValueError(f"steps and cards must be positive, not {steps} and {cards}")
-    steps, copies = steps * report.cards, cards // report.cards  # from here on, one card's steps
-    card = datasheet.find(card or report.card or datasheet.H100)
+    require_counts(cards=cards)
+    copies = cards // report.cards  # of the traced job, which share out the steps
+    card = find(card or report.card or H100)
     if report.needs_flash_attention and not card.flash_attention:
         raise ValueError(
             f"This trace used flash attention, which {card.name} lacks, so that card would store "
             "the T × T scores. Trace it again with account(..., flash_attention=False)"
         )
+
     shares = _share_of_flops(report)
     priced_as = _priced_as(shares, dtype)
-    peaks = _peaks(card, shares, priced_as)
-    peak = 1 / sum(share / peaks[name] for name, share in shares.items())  # of this mixture
-    floor = _floor(report.operators, card, peaks)
-    by_limit = sum(map(Counter, floor.values()), Counter[str]())
-    collectives = filter(None, (each.collective for each in report.operators))
-    network_seconds = least_seconds(collectives, datasheet.figures_of(card))
-    if network_seconds > by_limit.total():  # sending overlaps the rest, so only its excess counts
-        floor[f"({_NETWORK})"] = {_NETWORK: network_seconds - by_limit.total()}
-        by_limit = Counter({_NETWORK: network_seconds})
-    floor_seconds, flops = by_limit.total(), report.flops * steps
-    unmasked = (x._replace(flops=x.flops // 2) if x.is_causal else x for x in report.operators)
-    least = sum(sum(each.values()) for each in _floor(unmasked, card, peaks).values())
-    least = max(least, network_seconds)
-    highest = report.flops / peak / least if least else 1
-    times = _forecast(report, card, priced_as) if mfu is None else None
-    seconds = times.seconds if times else 86_400 * training_days(report.flops, 1, peak, mfu or 0)
-    days = max(seconds, least) * steps / cards / 86_400
-    share = times.mfu if times else min(mfu or 0, highest)
-    main = dict.fromkeys(priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE)
+    main_dtypes = [priced_as[name] for name, share in shares.items() if share >= _MINOR_SHARE]
+    main_dtypes = list(dict.fromkeys(main_dtypes))
+    for name in main_dtypes:
+        if name != "float64":  # which every GPU can run, though no datasheet of ours lists it
+            card.require_peak(name)
+    peak = 1 / sum(share / card.peak(priced_as[name]) for name, share in shares.items())
+    floor = floor_of(_repriced(report.operators, priced_as), card)
+    highest_mfu = report.flops / peak / floor.least_seconds if floor.least_seconds else 1
+
+    times = None
+    if mfu is None:
+        times = forecast(_repriced(_schedule_of(report), priced_as), card, repeats=report.steps > 0)
+        step_seconds = times.seconds
+        reached_mfu = times.mfu
+    else:
+        step_seconds = SECONDS_PER_DAY * training_days(report.flops, 1, peak, mfu)
+        reached_mfu = min(mfu, highest_mfu)
+    days = max(step_seconds, floor.least_seconds) * steps / copies / SECONDS_PER_DAY
+
     memory = memory_verdict(report, card, copies)
+    flops = report.flops * report.cards * steps
+    peaks = "peaks" if len(main_dtypes) > 1 else "peak"
     lines = [
         f"{flops:.3g} FLOPs take {duration(days)} on {cards:,} × {card.name} at "
-        f"{share:.0%} of its {' and '.join(main)} peak{'s' * (len(main) > 1)}",
+        f"{reached_mfu:.0%} of its {' and '.join(main_dtypes)} {peaks}",
         *(_forecast_lines(times, days) if times else []),
-        _floor_line(by_limit, least, highest, mfu or 0),
+        _floor_line(floor, highest_mfu, mfu),
         report.uncounted_text,
         report.doubt or str(memory),
-        _assumptions(report, card, copies, network_seconds),
+        _assumptions(report, card, copies, floor.network_seconds),
     ]
-    verdict = "cannot tell" if report.doubt else memory.word
-    text = "\n".join(filter(None, lines))
-    return Plan(days, verdict, floor_seconds, floor, least, network_seconds, times, text)
+    return Plan(
+        days=days,
+        verdict=CANNOT_TELL if report.doubt else memory.word,
+        floor_seconds=floor.seconds,
+        floor_by_component=floor.by_component,
+        least_seconds=floor.least_seconds,
+        network_seconds=floor.network_seconds,
+        forecast=times,
+        _text="\n".join(filter(None, lines)),
+    )
 
 
-def _forecast(report: Report, card: Card, priced_as: dict[str, str]) -> Forecast:
-    """A report whose operators have been replaced has only those, with no waits between them."""
+def _schedule_of(report: Report) -> Sequence[TracedOperator]:
+    """The report's schedule or, if the caller has replaced its operators, only those."""
     is_whole = with_step(report, report.schedule).operators == report.operators
-    schedule = report.schedule if is_whole else report.operators
-    new = {
-        id(each): each._replace(dtype=priced_as[dtype_name(each.dtype or "float32")])
-        for each in {id(each): each for each in schedule if each.flops}.values()
-    }
-    priced = [new.get(id(each), each) for each in schedule]
-    return forecast(priced, datasheet.figures_of(card), repeats=report.steps > 0)
+    return report.schedule if is_whole else report.operators
 
 
-def _forecast_lines(times: Forecast, days: float) -> list[str]:
-    low, high = (duration(days * each / (times.seconds or 1)) for each in times.range_seconds)
-    step = f"That is a forecast, from {si(times.seconds, 's')} a step. Expect {low} to {high}"
-    return [step, *(each.rstrip(".") for each in times.caveats)]
+def _dtype_of(operator: TracedOperator) -> str:
+    return dtype_name(operator.dtype or "float32")
 
 
 def _share_of_flops(report: Report) -> dict[str, float]:
-    """By the name of their dtype, the largest first."""
+    """Each dtype's share of the step's FLOPs, by the dtype's name, with the largest first."""
     flops: Counter[str] = Counter()
     for operator in report.operators:
-        flops[dtype_name(operator.dtype or "float32")] += operator.flops
-    return {name: n / flops.total() for name, n in flops.most_common() if n} or {"float32": 1}
+        if operator.flops:
+            flops[_dtype_of(operator)] += operator.flops
+    if not flops:
+        return {"float32": 1}
+    return {name: count / flops.total() for name, count in flops.most_common()}
 
 
 def _priced_as(shares: dict[str, float], dtype: object) -> dict[str, str]:
+    """For each dtype in the trace, the one whose peak the caller has asked us to use."""
     if dtype == "tf32" and shares.get("float32", 0) >= _MINOR_SHARE:
         return {name: "tf32" if name == "float32" else name for name in shares}
     return {name: dtype_name(dtype or name) for name in shares}
 
 
-def _peaks(card: Card, shares: dict[str, float], priced_as: dict[str, str]) -> dict[str, float]:
-    peaks: dict[str, float] = {}
-    for name, share in shares.items():
-        try:
-            peaks[name] = datasheet.peak_flop_per_sec(card, priced_as[name])
-        except LookupError:
-            if share >= _MINOR_SHARE:
-                raise
-            peaks[name] = min(peaks.values())  # such as one small product in float64
-    return peaks
+def _repriced(
+    operators: Sequence[TracedOperator], priced_as: dict[str, str]
+) -> list[TracedOperator]:
+    """Give each matmul the dtype that it is priced as. One that repeats stays one object."""
+    matmuls = {id(operator): operator for operator in operators if operator.flops}
+    repriced = {
+        address: matmul._replace(dtype=priced_as[_dtype_of(matmul)])
+        for address, matmul in matmuls.items()
+    }
+    return [repriced.get(id(operator), operator) for operator in operators]
 
 
-def _floor(
-    operators: Iterable[TracedOperator], card: Card, peaks: dict[str, float]
-) -> dict[str, dict[str, float]]:
-    """Each operator takes the longer of its arithmetic's time and its memory traffic's."""
-    bandwidth = datasheet.bandwidth_bytes_per_sec(card)
-    seconds: dict[str, dict[str, float]] = defaultdict(lambda: {_ARITHMETIC: 0.0, _TRAFFIC: 0.0})
-    for each in (each for each in operators if each.flops or each.bytes_moved):
-        arithmetic = each.flops and each.flops / peaks[dtype_name(each.dtype or "float32")]
-        traffic = each.bytes_moved / bandwidth
-        limit = _ARITHMETIC if arithmetic > traffic else _TRAFFIC
-        seconds[each.component][limit] += max(arithmetic, traffic)
-    return dict(seconds)
+def _forecast_lines(times: Forecast, days: float) -> list[str]:
+    low, high = (duration(days * seconds / (times.seconds or 1)) for seconds in times.range_seconds)
+    step = f"That is a forecast, from {si(times.seconds, 's')} a step. Expect {low} to {high}"
+    return [step, *(caveat.rstrip(".") for caveat in times.caveats)]
 
 
 def _assumptions(report: Report, card: Card, copies: int, network_seconds: float) -> str:
     if report.cards > 1:
         return (
             f"Sending takes {si(network_seconds, 's')} a step at the least. Assumes "
-            f"machines of {datasheet.CARDS_IN_A_MACHINE}, where each card sends "
-            f"{si(datasheet.link_bytes_per_sec(card), 'B/s')} inside and "
-            f"{si(datasheet.NETWORK_BYTES_PER_SEC, 'B/s')} outside"
+            f"machines of {GPUS_PER_NODE}, where each card sends "
+            f"{si(card.link_bytes_per_sec, 'B/s')} inside and "
+            f"{si(card.network_bytes_per_sec, 'B/s')} outside"
         )
     buckets = " and DDP's buckets" if copies > 1 else ""
     kernels = "" if report.reserved_bytes else ". The trace used CPU kernels, and a GPU's differ"
@@ -188,14 +184,16 @@ def _assumptions(report: Report, card: Card, copies: int, network_seconds: float
     return f"{whole}, and never waits for the others{kernels}"
 
 
-def _floor_line(by_limit: Counter[str], least: float, highest: float, mfu: float) -> str:
-    if not by_limit:
+def _floor_line(floor: Floor, highest_mfu: float, asked_mfu: float | None) -> str:
+    if not floor.by_limit:
         return ""
-    [(limit, seconds)] = by_limit.most_common(1)
-    masked = f"\nCausal attention skips half of its FLOPs, which leaves {si(least, 's')}."
-    masked *= least < 0.995 * by_limit.total()
-    return (
-        f"A step's floor is {si(by_limit.total(), 's')}, {seconds / by_limit.total():.0%} of it "
-        f"limited by {limit}.{masked} So the MFU is at most {highest:.0%}"
-        + (f", and {mfu:.0%} is out of reach" if mfu > highest else "")
-    )
+    [(limit, seconds)] = floor.by_limit.most_common(1)
+    share = seconds / floor.seconds
+    text = f"A step's floor is {si(floor.seconds, 's')}, {share:.0%} of it limited by {limit}."
+    if floor.least_seconds < 0.995 * floor.seconds:
+        least = si(floor.least_seconds, "s")
+        text += f"\nCausal attention skips half of its FLOPs, which leaves {least}."
+    text += f" So the MFU is at most {highest_mfu:.0%}"
+    if asked_mfu and asked_mfu > highest_mfu:
+        text += f", and {asked_mfu:.0%} is out of reach"
+    return text

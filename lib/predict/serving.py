@@ -6,21 +6,23 @@ from dataclasses import dataclass, replace
 from textwrap import fill
 from typing import Any
 
+from drygpu.cards import GPUS_PER_NODE
+from drygpu.numbers import plain_numbers
+from drygpu.report import MemoryVerdict, verdict_on
+from drygpu.units import cards_text, counted, si
 from lib import datasheet
 from lib._config import FAMILIES
-from lib._numbers import plain_numbers
-from lib._units import si
 from lib.datasheet import Card
 from lib.kinds import KV_CACHE, PARAMETERS, TEMPORARIES
 from lib.predict import napkin
 from lib.predict._settings import (
     peak_flop_per_sec,
     require_among,
-    require_at_least_1,
+    require_counts,
     shape_of,
     window_text,
 )
-from lib.predict._verdict import HasAVerdict, MemoryVerdict, cards_text, parameters_text, verdict_on
+from lib.predict._verdict import HasAVerdict, parameters_text
 from lib.shape import Shape
 
 WEIGHT_BITS = {16: 2, 8: 1, 4: 4 / 8 + 4 / 64}  # bytes. At 4 bits, each 64 share a float32 scale
@@ -73,14 +75,14 @@ def estimate_serving(
     208
     """
     require_among("weight_bits", weight_bits, WEIGHT_BITS)
-    require_at_least_1(cards=cards, batch=batch, context=context)
-    if cards % 1:
-        raise ValueError(f"cards must be a whole number, not {cards}")
-    shape, card, cards = shape_of(model), datasheet.find(card), int(cards)
+    require_counts(cards=cards, batch=batch, context=context)
+    shape = shape_of(model)
+    card = datasheet.find(card)
+    cards = int(cards)
     options = [_Share(shape, card, n, context, weight_bits) for n in _splits(shape) if n <= cards]
-    usable = [each for each in options if each.most_users] or options[-1:]
-    nearby = [each for each in usable if each.split <= datasheet.CARDS_IN_A_MACHINE] or usable
-    share = max(nearby, key=lambda each: cards // each.split * each.most_users)
+    usable = [option for option in options if option.most_users] or options[-1:]
+    nearby = [option for option in usable if option.split <= GPUS_PER_NODE] or usable
+    share = max(nearby, key=lambda option: cards // option.split * option.most_users)
     copies = cards // share.split
     lines = [
         _loading_text(share, cards),
@@ -95,7 +97,8 @@ def estimate_serving(
         "one prompt at a time, and no stored attention scores"
     )
     on_each = math.ceil(batch / copies)
-    (seconds, limit), ledger = share.step(on_each), share.ledger(on_each)
+    (seconds, limit) = share.step(on_each)
+    ledger = share.ledger(on_each)
     tensors = sum(ledger.values())
     return Serving(
         share.loads,
@@ -121,17 +124,16 @@ class _Share:
     """What one card holds and does, when `split` cards share a copy of the model."""
 
     def __init__(self, whole: Shape, card: Card, split: int, context: int, bits: int) -> None:
-        self.whole, self.card, self.split, self.context, self.bits = (
-            whole,
-            card,
-            split,
-            context,
-            bits,
-        )
+        self.whole = whole
+        self.card = card
+        self.split = split
+        self.context = context
+        self.bits = bits
         divided = "heads", "kv_heads", "mlp", "vocab"
         sizes: Any = {name: math.ceil(getattr(whole, name) / split) for name in divided}
         self.shape = shape = replace(whole, **sizes, given_head_size=whole.head_size)
-        self.table, self.cached = shape.vocab * shape.width, _cached_tokens(shape, context)
+        self.table = shape.vocab * shape.width
+        self.cached = _cached_tokens(shape, context)
         tables = self.table * (1 if shape.tied else 2)
         self.blocks = napkin.transformer_parameters(shape) - tables
         self.weights = WEIGHT_BITS[bits] * self.blocks + 2 * tables
@@ -182,32 +184,41 @@ class _Share:
         """Each block ends its attention and its MLP with an all-reduce of 16-bit numbers."""
         reduced = 2 * self.shape.layers * tokens * self.shape.width * 2
         speed = datasheet.link_bytes_per_sec(self.card)
-        if self.split > datasheet.CARDS_IN_A_MACHINE:
-            speed = min(speed, datasheet.CARDS_IN_A_MACHINE * datasheet.NETWORK_BYTES_PER_SEC)
+        if self.split > GPUS_PER_NODE:
+            speed = min(speed, GPUS_PER_NODE * self.card.network_bytes_per_sec)
         return 2 * (self.split - 1) / self.split * reduced / speed
 
 
 def _loading_text(share: _Share, cards: int) -> str:
-    where, copies = cards_text(share.card, cards), cards // share.split
-    weights = f"its weights take {si(share.weights, 'B')}{' on each card' * (cards > 1)}"
+    where = cards_text(share.card, cards)
+    copies = cards // share.split
+    weights = f"its weights take {si(share.weights, 'B')}"
+    if cards > 1:
+        weights += " on each card"
     if not share.loads:
         job = share.context, share.bits
         enough = (n for n in _splits(share.whole) if _Share(share.whole, share.card, n, *job).loads)
         advice = next((f". It loads on {n} cards" for n in enough), "")
         usable = si(max(0, share.room), "B")
         return f"The model does not load on {where}: {weights}, of {usable} usable{advice}"
-    layout = f", as {copies:,} copies" * (copies > 1)
-    layout += f", {'each ' * (copies > 1)}split over {share.split}" * (share.split > 1)
-    layout += f", with {cards % share.split} unused" * bool(cards % share.split)
+    layout = f", as {copies:,} copies" if copies > 1 else ""
+    if share.split > 1:
+        layout += (
+            f", each split over {share.split}" if copies > 1 else f", split over {share.split}"
+        )
+    if cards % share.split:
+        layout += f", with {cards % share.split} unused"
     return f"The model loads on {where}{layout}: {weights}"
 
 
 def _users_text(share: _Share, copies: int, batch: int) -> Iterator[str]:
-    most, context = copies * share.most_users, f"a context of {share.context:,} tokens"
+    most = copies * share.most_users
+    context = f"a context of {share.context:,} tokens"
     if not most:
         yield f"It has no room for even one user with {context}"
         return
-    speed, users = 1 / share.step(share.most_users)[0], f"{most:,} user{'s' * (most > 1)}"
+    speed = 1 / share.step(share.most_users)[0]
+    users = counted(most, "user")
     yield f"It has room for {users} with {context}, at up to {speed:,.0f} tokens a second each"
     seconds, limit = share.step(math.ceil(batch / copies))
     if batch <= most:

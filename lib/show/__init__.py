@@ -1,6 +1,7 @@
 """What the reader sees: units, checks and, in `plots` and `diagrams`, figures."""
 
-from lib._units import here, si
+from drygpu.units import si
+from lib._marks import here
 from lib.show._causes import likely_cause
 from lib.show._check import check, check_same, compare_guess, needs_sizes, wait_for
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lib._numbers import plain_numbers
-from lib._units import si
+from drygpu.numbers import plain_numbers
+from drygpu.units import si
 from lib.show._causes import likely_cause
 from lib.show._words import same_word
 

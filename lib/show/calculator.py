@@ -8,9 +8,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from drygpu.numbers import plain_numbers
+from drygpu.units import si
 from lib import datasheet
-from lib._numbers import plain_numbers
-from lib._units import si
 from lib.kinds import COLORS
 from lib.predict.estimate import LORA_LAYERS, OPTIMIZERS, RECIPES, estimate
 from lib.predict.serving import WEIGHT_BITS, estimate_serving

@@ -14,8 +14,8 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lib._report import Report
-from lib._units import si
+from drygpu.report import Report
+from drygpu.units import si
 from lib.kinds import (
     ACTIVATIONS,
     BUCKETS,

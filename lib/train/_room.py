@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lib._units import si
+from drygpu.units import si
 from lib.predict.napkin import transformer_parameters
 from lib.predict.peak import worst_moment
 

@@ -16,7 +16,7 @@ from jaxtyping import Int
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from lib._numbers import plain_numbers
+from drygpu.numbers import plain_numbers
 from lib._warnings import warn_every_time
 
 # llm.c's files start with 256 int32: a magic number, a version and the number of tokens.

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lib._numbers import plain_numbers
+from drygpu.numbers import plain_numbers
 from lib.models.transformer import next_token_loss
 
 MOST_TOKENS = 2**20

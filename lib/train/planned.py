@@ -28,8 +28,9 @@ def train_planned(layers: int, sequences: int, checkpointed: bool, steps: int) -
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     model = Transformer(shape_with(layers), checkpointed=checkpointed)
     mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
     for module in [*model.blocks, model]:
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     for _ in range(steps):
         tokens = torch.randint(32_000, (sequences, CONTEXT + 1), device="cuda")

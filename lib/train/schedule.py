@@ -1,6 +1,6 @@
 """The learning rate at each step."""
 
-from lib._numbers import plain_numbers
+from drygpu.numbers import plain_numbers
 
 
 @plain_numbers

@@ -50,9 +50,7 @@ def compare(
             continue
         [column] = [each for each in _MEASUREMENTS if each in row]
         measured = float(row[column]) / (1 if column == "seconds" else 1000)
-        ratios.append(
-            step_seconds(schedule, datasheet.figures_of(row.get("card", "4090"))) / measured
-        )
+        ratios.append(step_seconds(schedule, datasheet.find(row.get("card", "4090"))) / measured)
         print(f"  {ratios[-1]:.2f}  {label}", flush=True)
     errors = [abs(each - 1) for each in ratios]
     print(

@@ -17,13 +17,17 @@ from lib.train.__main__ import main
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [each.name for each in pkgutil.walk_packages(lib.__path__, "lib.")]
-PUBLIC = {
-    f"{module.__name__}.{name}": value
-    for module in (importlib.import_module(name) for name in MODULES if "._" not in name)
-    for name, value in vars(module).items()
-    if (inspect.isfunction(value) or inspect.isclass(value)) and not name.startswith("_")
-    if name in getattr(module, "__all__", []) or value.__module__ == module.__name__
-}
+WITH_EXAMPLES = [*MODULES, *(f"drygpu.{x}" for x in "block cards units accounting.account".split())]
+
+
+def documented_names():
+    """Each module and name in the index of docs/lib.md."""
+    index = (ROOT / "docs/lib.md").read_text("utf-8")
+    for module, names in re.findall(r"^\| `((?:lib|drygpu)[\w.]*)` \|(.*)", index, re.MULTILINE):
+        yield from ((module, name) for name in re.findall(r"`(\w+)`", names))
+
+
+DOCUMENTED = list(documented_names())
 
 
 @pytest.mark.slow
@@ -39,16 +43,23 @@ def test_every_python_example_runs(tmp_path):
 
 
 def test_every_example_in_a_docstring_gives_its_output():
-    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
+    results = [doctest.testmod(importlib.import_module(name)) for name in WITH_EXAMPLES]
     assert sum(each.failed for each in results) == 0 < sum(each.attempted for each in results)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_name_is_in_the_index_and_explains_its_arguments(name):
-    value, index = PUBLIC[name], (ROOT / "docs/lib.md").read_text("utf-8")
-    modules = "|".join(each.rpartition(".")[0] for each in PUBLIC if PUBLIC[each] is value)
-    row = rf"^\| `({modules})` \|[^|]*`{value.__name__}`"
-    assert re.search(row, index, re.MULTILINE) or name == "lib.editions.main"
+@pytest.mark.parametrize("module", ["drygpu", *MODULES])
+def test_the_index_has_what_a_module_declares_public(module):
+    """A module with no `__all__` may gain names that are not part of the documented interface."""
+    declared = getattr(importlib.import_module(module), "__all__", [])
+    listed = [name for its_module, name in DOCUMENTED if its_module == module]
+    assert not declared or sorted(declared) == sorted(listed) or module == "lib.editions"
+
+
+@pytest.mark.parametrize(("module", "name"), DOCUMENTED)
+def test_a_documented_name_exists_and_explains_its_arguments(module, name):
+    value = getattr(importlib.import_module(module), name)
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
+        return
     assert ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])  # a dataclass invents one
     for argument in inspect.signature(value).parameters if inspect.isfunction(value) else []:
         assert re.search(rf"`{argument}\b|^ +(\w+, )*{argument}[,:]", value.__doc__, re.M), argument

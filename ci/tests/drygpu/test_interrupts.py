@@ -82,3 +82,28 @@ def test_an_interrupt_that_python_drops_still_arrives(instrument, drop):
             drop(), gc.collect(0), torch.ones(1)
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+INTERRUPTED_WHILE_LOADING = """
+import signal, sys, torch, drygpu
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "torch._dynamo.trace_rules" and not sent:
+        sent.append(signal.raise_signal(signal.SIGINT))
+
+sent = []
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+try:
+    drygpu.simulated_card()
+except KeyboardInterrupt:
+    with drygpu.simulated_card():
+        torch.optim.AdamW(torch.nn.Linear(2, 2).cuda().parameters())
+        print("the next block works")
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_the_first_blocks_imports_does_not_break_the_next():
+    run = python("-c", INTERRUPTED_WHILE_LOADING)
+    assert run.stdout == "the next block works\n", run.stderr

@@ -189,25 +189,26 @@ def test_a_deck_that_cannot_be_read_is_kept_and_gets_another(export, content):
 @pytest.mark.slow
 def test_a_class_with_positions_for_ids_stays_whole(export, tmp_path):
     folder = written_by("1536317", tmp_path / "class", "--class")
-    clean = {name: cells_of(folder / name, "MINE") for name in (DECK, FIRST)}
-    for name in clean:
+    for name in (DECK, FIRST):
         give_a_class(folder / name, "MINE")
-    used = {name: cells_of(folder / name) for name in clean}
-    take_a_section_out_of_the_class(tmp_path)
+    used = {name: (folder / name).read_bytes() for name in (DECK, FIRST)}
     for _ in range(2):
         export("--class", folder="class")
-        # A "Try it" cell is reset to today's version of itself.
-        today = [x.source for x in cells_of(folder / NEW_DECK) if has_tag(x, "try-it")]
-        for name in clean:
-            for now, *before in zip(cells_of(folder / name), clean[name], used[name], strict=True):
-                same = [x for x in today if x.split("\n")[0] == before[0].source.split("\n")[0]]
-                assert now.id == before[0].id and now.source in [*same, *(x.source for x in before)]
-    assert (folder / NEW_DECK).exists()
-    assert all(has(folder / name, "first_guess_days = 30") for name in clean)
+        assert {name: (folder / name).read_bytes() for name in used} == used
+    assert [path.name for path in folder.glob("*.new*")] == [Path(NEW_DECK).name]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["5cd89b6", "1536317"])
+def test_a_class_of_the_last_release_is_reset_and_keeps_its_edits(export, tmp_path):
+    folder = written_by("b98e831", tmp_path / "class", "--class")
+    give_a_class(folder / DECK, "MINE")
+    assert not has(folder / DECK, "first_guess_days = 30")
+    export("--class", folder="class")
+    assert has(folder / DECK, "first_guess_days = 30") and has(folder / DECK, "MINE")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["5cd89b6", "1536317", "b98e831"])
 def test_a_workbook_of_a_release_is_updated(export, tmp_path, release):
     append(written_by(release, tmp_path / "out", "--workbook") / SECOND, "MINE")
     mine = (tmp_path / "out" / SECOND).read_bytes()

@@ -8,7 +8,7 @@ from torch import nn
 
 from ci.tests.helpers import training_steps as steps
 from ci.tests.helpers.small_runs import assert_same_weights, flags
-from lib.measure import account, count_flops, get_device, track_memory
+from lib.measure import TraceError, account, count_flops, get_device, simulated_card, track_memory
 from lib.models import Cruncher
 from lib.models.optim import AdamW
 from lib.train import _run, checkpoint
@@ -106,3 +106,15 @@ def test_a_run_in_16_bits_resumes_there_and_on_the_cpu(monkeypatch, capsys, dtyp
     assert_same_weights("run", "unbroken", tolerance=0 if DEVICE.type == "pretend" else 0.02)
     assert "resumed from step 20" in run("cpu", 30)
     assert float(run(DEVICE.type, 40).split()[-1]) < 3.5  # guessing uniformly scores 5.5
+
+
+def test_a_real_tensor_is_refused_on_the_simulated_gpu_unless_it_is_copied_there():
+    real = torch.ones(4, 4, device=get_device(), requires_grad=True)
+    with simulated_card():
+        for use in (lambda: real @ real, lambda: real + torch.ones(4, device="cuda")):
+            with pytest.raises(TraceError, match="on the real device"):
+                use()
+    with simulated_card() as card:
+        copy = real.detach().to("cuda")
+        copy @ copy
+    assert real.grad is None and card.report().flops == 2 * 4**3

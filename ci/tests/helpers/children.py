@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci.tests.helpers.forks import Forked
-from lib.simulate._child import Child
+from drygpu.cli.child import Child
 
 LOOP = """
 import torch

@@ -1,4 +1,4 @@
-"""The command's child process, as a fork of one that has imported torch, and nothing of `lib`."""
+"""The command's child process, as a fork of one that has imported torch."""
 
 import contextlib
 import multiprocessing.forkserver

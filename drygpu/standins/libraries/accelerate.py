@@ -3,9 +3,15 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from drygpu.engine.simulation import Simulation
+
+
+@dataclass
+class _Inside:
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def _swap(states: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -13,7 +19,8 @@ def _swap(states: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     before = {}
     for name in ("PartialState", "AcceleratorState"):
         holder = getattr(sys.modules.get("accelerate.state"), name, None)
-        before[name] = dict(shared := getattr(holder, "_shared_state", {}))
+        shared = getattr(holder, "_shared_state", {})
+        before[name] = dict(shared)
         shared.clear()
         shared.update(states.get(name, {}))
     return before
@@ -21,8 +28,9 @@ def _swap(states: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 @contextmanager
 def in_the_block(simulation: Simulation) -> Iterator[None]:
-    outside = _swap(simulation.kept.get("accelerate", {}))
+    inside = simulation.state(_Inside)
+    outside = _swap(inside.states)
     try:
         yield
     finally:
-        simulation.kept["accelerate"] = _swap(outside)
+        inside.states = _swap(outside)

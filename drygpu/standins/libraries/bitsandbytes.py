@@ -15,7 +15,8 @@ from drygpu.rules.arguments import Call, tensors_in
 from drygpu.rules.rule import entry, reads_each_input
 from drygpu.trace import PARAMETERS, Work
 
-_FUNCTIONS, _RAW_STREAM = "bitsandbytes.functional", "_cuda_getCurrentRawStream"
+_FUNCTIONS = "bitsandbytes.functional"
+_RAW_STREAM = "_cuda_getCurrentRawStream"
 _MOST_FUSED_ROWS = 4  # with more, it may unpack the weight first. Past 1,536 it always does
 
 
@@ -89,8 +90,8 @@ def _which_library(_: object, original: Any) -> Any:
 def _quantize(simulation: Simulation, original: Any, *args: Any, **kwargs: Any) -> Any:
     """The scales of its blocks are part of a weight."""
     packed, state = original(*args, **kwargs)
-    for each in filter(None, [state, state.state2]):
-        for x in tensors_in(vars(each).values()):
+    for level in filter(None, [state, state.state2]):
+        for x in tensors_in(vars(level).values()):
             simulation.recorder.ledger.describe(x, None, PARAMETERS)
     return packed, state
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from drygpu import lines
+from drygpu.bypass import undisguised
 from drygpu.engine import values
 from drygpu.engine.simulation import current
 from drygpu.rules.arguments import HALF
@@ -64,7 +65,7 @@ def flash_attn_varlen_func(
     """Its FLOPs follow from where the sequences start. Unknown ones are taken to be the longest."""
 
     def starts(given: Tensor, longest: int) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with undisguised():
             if values.is_known(given):
                 return values.real(given)
             return torch.arange(len(given), dtype=given.dtype, device="cpu") * longest
@@ -87,7 +88,9 @@ def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Tensor:
-    (q, k, v), starts, longest = qkv.unbind(1), cu_seqlens, max_seqlen
+    (q, k, v) = qkv.unbind(1)
+    starts = cu_seqlens
+    longest = max_seqlen
     return flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, *args, **kwargs)
 
 
@@ -98,7 +101,7 @@ class _Finder:
         loader: Any = self
         if name not in _NAMES or not current():
             return None
-        only_asks = any(each.f_code is find_spec.__code__ for each in lines.frames())
+        only_asks = any(frame.f_code is find_spec.__code__ for frame in lines.frames())
         return None if only_asks else ModuleSpec(name, loader, is_package=True)
 
     def create_module(self, _: object) -> None:

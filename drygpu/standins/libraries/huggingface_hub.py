@@ -1,19 +1,22 @@
-"""The hub's client may download, and may not upload: the files would hold no real values."""
+"""The hub's client may download, but never upload, even where the network is allowed.
+
+The files would hold no real values, and would replace those of a published model.
+"""
 
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from drygpu.engine.simulation import Simulation, current, replaces
+from drygpu.files.network import only_reads
 
 _ADVICE = "A simulated run uploads nothing. Switch that off, as with --push_to_hub=False."
-_POSTS_THAT_ONLY_READ = ("/paths-info/", "/api/validate-yaml")
 
 
 def _refuse_a_change(request: Any) -> None:
     path = urlsplit(str(request.url)).path
-    only_reads = request.method in ("GET", "HEAD") or any(x in path for x in _POSTS_THAT_ONLY_READ)
-    if (simulation := current()) and not only_reads:
+    simulation = current()
+    if simulation and not only_reads(request.method, path):
         raise simulation.refusal(f"would change {path} on Hugging Face's hub", _ADVICE)
 
 
@@ -38,7 +41,7 @@ def _client(_: object, original: Any) -> Any:
 
 @replaces("huggingface_hub.hf_api:HfApi", "run_as_future")
 def _in_the_background(simulation: Simulation, _: object, *__: Any, **___: Any) -> None:
-    """Its thread is not a block's, so the request would get past the guard."""
+    """Refuse an upload in the background, whose thread does not simulate and so has no guard."""
     raise simulation.refusal("would upload to Hugging Face's hub", _ADVICE)
 
 

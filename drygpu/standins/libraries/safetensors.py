@@ -1,4 +1,4 @@
-"""safetensors opens its files in native code, and would read memory that the card does not have.
+"""safetensors would read memory that the simulated GPU does not have.
 
 A tensor with no values is saved as one element, and its shape goes into the file's metadata.
 """
@@ -9,44 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drygpu import patches
 from drygpu.engine import values
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, replaces
 from drygpu.engine.tensors import contents_of
-from drygpu.files import diversion
 from drygpu.standins.saving import one_element, placeholder_tensor
 
 _SHAPES = "simulated_shapes"
 
 
-@patches.replaces("safetensors", "serialize_file", when=diversion.current)
-def _write(_: object, original: Any, tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
-    original(tensor_dict, diversion.to_write(filename), metadata)
-
-
 @replaces("safetensors.torch", "save_file")
-def _save_file(
-    simulation: Simulation, original: Any, tensors: Any, filename: Any, metadata: Any = None
-) -> None:
-    tensors, metadata = _to_save(simulation, tensors, metadata)
+def _save_file(_: object, original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    tensors, metadata = _to_save(tensors, metadata)
     original(tensors, filename, metadata)
 
 
 @replaces("safetensors.torch", "save")
-def _save(simulation: Simulation, original: Any, tensors: Any, metadata: Any = None) -> bytes:
-    return original(*_to_save(simulation, tensors, metadata))
+def _save(_: object, original: Any, tensors: Any, metadata: Any = None) -> bytes:
+    return original(*_to_save(tensors, metadata))
 
 
-def _to_save(simulation: Simulation, tensors: dict[str, Tensor], metadata: Any) -> tuple[Any, Any]:
-    saved, shapes = dict(tensors), {}
+def _to_save(tensors: dict[str, Tensor], metadata: Any) -> tuple[Any, Any]:
+    saved = dict(tensors)
+    shapes = {}
     for name, x in tensors.items():
-        simulation.has_saved_a_tensor |= bool(contents_of(x))
         if contents_of(x) and values.is_known(x) and not values.is_assumed(x):
             saved[name] = values.real(x).clone()
         elif contents_of(x):
-            saved[name], shapes[name] = one_element(x.dtype), list(x.shape)
-    return saved, (metadata or {}) | {_SHAPES: json.dumps(shapes)} if shapes else metadata
+            saved[name] = one_element(x.dtype)
+            shapes[name] = list(x.shape)
+    if shapes:
+        metadata = (metadata or {}) | {_SHAPES: json.dumps(shapes)}
+    return saved, metadata
 
 
 @replaces("safetensors.torch", "load")
@@ -58,20 +52,20 @@ def _load(simulation: Simulation, original: Any, data: bytes) -> dict[str, Tenso
     return tensors
 
 
-@patches.replaces("safetensors", "safe_open", when=lambda: diversion.current() or THREAD.simulation)
-def _open(
-    _: object, original: Any, filename: Any, framework: str, device: Any = "cpu", **kw: Any
-) -> Any:
-    file = original(diversion.to_read(filename), framework, device, **kw)
+@replaces("safetensors", "safe_open")
+def _open(_: object, original: Any, *args: Any, **kwargs: Any) -> Any:
+    file = original(*args, **kwargs)
     shapes = (file.metadata() or {}).get(_SHAPES)
-    return _File(file, json.loads(shapes)) if shapes and THREAD.simulation else file
+    return _File(file, json.loads(shapes)) if shapes else file
 
 
 class _File:
     """A file that a simulation saved."""
 
     def __init__(self, file: Any, shapes: dict[str, list[int]]) -> None:
-        self._file, self._shapes, self._simulation = file, shapes, THREAD.simulation
+        self._file = file
+        self._shapes = shapes
+        self._simulation = THREAD.simulation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -98,8 +92,10 @@ class _File:
 
 class _Slice:
     def __init__(self, file: _File, name: str, shape: list[int], saved: Any) -> None:
-        self._file, self._name = file, name
-        self.get_shape, self.get_dtype = shape.copy, saved.get_dtype
+        self._file = file
+        self._name = name
+        self.get_shape = shape.copy
+        self.get_dtype = saved.get_dtype
 
     def __getitem__(self, index: Any) -> Any:
         return self._file.get_tensor(self._name)[index]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from drygpu.bypass import undisguised
 from drygpu.engine import values
 from drygpu.engine.simulation import Simulation, replaces
 from drygpu.patches import variables
@@ -42,13 +43,13 @@ def _generate(simulation: Simulation, original: Any, model: Any, *args: Any, **k
     """No token is taken to end its text, so a mask over the tokens has its largest case."""
     result = original(model, *args, **kwargs)
     tokens = getattr(result, "sequences", result)
-    with torch._C.DisableTorchFunction():
+    with undisguised():
         if isinstance(tokens, torch.Tensor) and not values.is_known(tokens):
             ordinary = (
                 model.get_input_embeddings().weight.shape[0] // 2
             )  # special ones lie at the ends
             simulation.values.assume(tokens, ordinary)
-            simulation.has_generated = True
+            simulation.findings.has_generated = True
     return result
 
 

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
+from drygpu.bypass import undisguised
 from drygpu.engine.simulation import Simulation, replaces
 from drygpu.engine.tensors import CUDA, contents_of
 from drygpu.patches import attribute
@@ -20,10 +19,11 @@ _DRIVER = "triton.runtime.driver"
 @replaces("triton.runtime.jit:JITFunction", "run")
 def _launch(simulation: Simulation, _: object, kernel: Any, *args: Any, **kwargs: Any) -> None:
     """We cannot tell which tensors it writes, so none of them keeps its values."""
-    tensors, name = tensors_in([args, *kwargs.values()]), f"triton::{kernel.__name__}"
+    tensors = tensors_in([args, *kwargs.values()])
+    name = f"triton::{kernel.__name__}"
     if kwargs["warmup"]:
         return
-    with torch._C.DisableTorchFunction(), simulation.recorder.record.lock:
+    with undisguised(), simulation.recorder.record.lock:
         for contents in filter(None, map(contents_of, tensors)):
             contents.values = None
         work = Work("compiled", (max((x.numel() for x in tensors), default=0),))
@@ -44,7 +44,7 @@ def _driver(simulation: Simulation, original: Any) -> Any:
     if not (card := simulation.card):
         return original()
     target = SimpleNamespace(
-        backend="cuda", arch=10 * card.capability[0] + card.capability[1], warp_size=32
+        backend="cuda", arch=10 * card.generation[0] + card.generation[1], warp_size=32
     )
     return SimpleNamespace(
         get_current_target=lambda: target,
@@ -60,4 +60,4 @@ def in_the_block(_: object) -> Iterator[None]:
         yield
     finally:
         kept = getattr(getattr(sys.modules.get(_DRIVER), "driver", None), "__dict__", {})
-        kept |= {name: None for name, each in kept.items() if type(each) is SimpleNamespace}
+        kept |= {name: None for name, driver in kept.items() if type(driver) is SimpleNamespace}

@@ -1,0 +1,172 @@
+"""The command's options."""
+
+import argparse
+import math
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from drygpu import cards
+from drygpu.cli import outputs
+from drygpu.cli.child import TIMEOUT_SECONDS
+from drygpu.cli.files import require_room_to_keep
+
+_MOST_RUNS = 64
+
+
+def _list(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        numbers = [float(word) for word in _list(text)]
+    except ValueError:
+        numbers = [0]
+    if not all(0 < number < math.inf for number in numbers):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number such as 2.5 or 1e6")
+    return numbers
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="drygpu",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]",
+        description="Run a training script on a simulated GPU: does it fit, and how fast is it?",
+        epilog="The exit status is 0 if it fits, 1 if it is close or does not fit, and 2 if we "
+        "cannot tell. What the script writes goes to a temporary folder.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--card",
+        type=_list,
+        default="H100",
+        help="such as H100 (the default), A100-80GB, T4 or 4090. A100,H100 compares those two",
+    )
+    add("--cards", type=int, metavar="N", help="run as rank 0 of N, as torchrun would")
+    add("--steps", type=int, metavar="N", help="steps to run (default: 3, and more while cheap)")
+    add("--python", default=sys.executable, metavar="PATH", help="run the script with this Python")
+    add("--keep", type=Path, metavar="DIR", help="put the files that the script writes there")
+    add(
+        "--allow-network",
+        action="store_true",
+        help="let the script do more than read over HTTP. The values that it sends are not real",
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help="give up if there is no verdict after so long (default %(default)s)",
+    )
+    add(
+        "--total-steps",
+        type=_numbers,
+        metavar="N",
+        help="the steps of the real run, for its total time. One number, or one for each value",
+    )
+    add(
+        "--price",
+        type=_numbers,
+        metavar="DOLLARS",
+        help="per GPU per hour. With several GPUs to compare, give one for each",
+    )
+    add(
+        "--largest",
+        type=int,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="find the largest number that fits, in place of {} in the script's arguments",
+    )
+    add("--values", type=_list, metavar="A,B", help="compare these, in place of {}")
+    add("--json", type=Path, metavar="FILE", help="write the figures there too")
+    add("--html", type=Path, metavar="FILE", help="write the answer as a page, with charts")
+    add("--trace", type=Path, metavar="FILE", help="write a step's trace, which Perfetto opens")
+    add("--snapshot", type=Path, metavar="FILE", help="write a snapshot for torch's memory viewer")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    options.program = ["-m", *options.module, *options.script] if options.module else options.script
+    try:
+        options.card = [cards.find(name) for name in options.card]
+        _check_the_run(options)
+        _check_the_comparison(options)
+        _check_the_outputs(options)
+    except (LookupError, ValueError, OSError) as error:
+        parser.error(str(error).partition(" Supply")[0])
+    return options
+
+
+def _check_the_run(options: argparse.Namespace) -> None:
+    for card in options.card:
+        if not card.capability:
+            raise ValueError(f"only NVIDIA's GPUs can be simulated, and {card.name} is not one")
+    if not options.program:
+        raise ValueError("name a script to run")
+    if not (options.module or os.path.exists(options.script[0])):
+        raise ValueError(f"there is no file {options.script[0]}")
+    if options.cards is not None and not 1 <= options.cards <= cards.MOST_GPUS:
+        raise ValueError(f"--cards must be from 1 to {cards.MOST_GPUS:,}")
+    if options.steps is not None and options.steps < 1:
+        raise ValueError("--steps must be at least 1")
+    if not options.timeout > 0:
+        raise ValueError("--timeout must be a positive number of seconds")
+    if not (python := shutil.which(os.path.expanduser(options.python))):
+        raise ValueError(
+            f"{options.python} is not a program. Name a Python, such as .venv/bin/python"
+        )
+    options.python = python
+
+
+def _check_the_comparison(options: argparse.Namespace) -> None:
+    gpus = len(options.card)
+    values = len(options.values or [None])
+    options.compares = gpus > 1 or bool(options.values)
+    if gpus * values > _MOST_RUNS:
+        raise ValueError(
+            f"a comparison can have up to {_MOST_RUNS} runs, and this has {gpus * values}"
+        )
+    if options.largest and not 1 <= options.largest[0] <= options.largest[1]:
+        raise ValueError("--largest needs 1 <= LOW <= HIGH")
+    if options.largest and options.compares:
+        raise ValueError("--largest is for one card, and finds its own values")
+    for name in ("largest", "values"):
+        if getattr(options, name) and not any("{}" in word for word in options.program):
+            raise ValueError(
+                f"--{name} needs {{}} in the script's arguments, as in --batch_size={{}}"
+            )
+    if options.price and not options.total_steps:
+        raise ValueError("--price needs --total-steps, the steps of the real run")
+    if options.price and len(options.price) != gpus:
+        raise ValueError(
+            f"--price needs one number for each card: {gpus}, not {len(options.price)}"
+        )
+    if len(options.total_steps or [None]) not in (1, values):
+        raise ValueError(
+            "--total-steps needs one number, with no commas in it, or one for each of --values"
+        )
+    if not all(steps >= 1 for steps in options.total_steps or []):
+        raise ValueError("--total-steps must be at least 1")
+
+
+def _check_the_outputs(options: argparse.Namespace) -> None:
+    given = [name for name in ("keep", *outputs.OPTIONS) if getattr(options, name)]
+    paths = [getattr(options, name).expanduser().absolute() for name in given]
+    for name, path in zip(given, paths, strict=True):
+        setattr(options, name, path)
+        if name != "json" and (options.largest or options.compares):
+            raise ValueError(f"--{name} is for one run, and these options make several")
+        if name == "keep":
+            require_room_to_keep(path)
+        else:
+            outputs.require_writable(name, path)
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise ValueError("two options name the same file to write")
