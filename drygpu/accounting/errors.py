@@ -22,7 +22,7 @@ def require_traceable(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TraceError(f"make_model must return an nn.Module, not {type(model).__name__}")
     for name, module in model.named_modules():
-        if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
+        if isinstance(module, torch.jit.ScriptModule):
             raise TraceError(
                 f"{name or 'The model'} is TorchScript, whose weights a trace cannot follow. "
                 "Pass the module from before torch.jit.script or torch.jit.trace."

@@ -48,6 +48,9 @@ class CardMode(Watch):
     def passes_on_fakes(self) -> bool:
         return False  # it must first give them the card's device
 
+    def opens(self, op: Any) -> bool:
+        return True
+
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "fsdp":
             collectives.describe_fsdps_buffers(self._simulation, op, args, kwargs)
@@ -164,7 +167,7 @@ class _Operators:
             return self._shaped_by_values(op, args, kwargs, tensors, on_card)
         try:
             outcome = outcome_of(op, args, kwargs, tensors)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:  # which of them depends on torch's version
             is_unknown = op is aten.index.Tensor and not all(map(values.is_known, tensors[1:]))
             if is_unknown and (mistake := real_error(op, args, kwargs, tensors)):
                 raise mistake from None  # such as a mask of the wrong size
@@ -173,7 +176,7 @@ class _Operators:
             if isinstance(error, NotImplementedError):
                 raise simulation.refusal(f"uses {op.name()}, which is not simulated") from None
             raise real_error(op, args, kwargs, tensors) or error from None
-        except (AssertionError, IndexError, TypeError, ValueError) as error:
+        except (AssertionError, TypeError, ValueError) as error:
             raise real_error(op, args, kwargs, tensors) or error from None
         new: list[Tensor] = []
         result = self._build(outcome.result, tensors, on_card, new)

@@ -133,7 +133,7 @@ for _name in "lt le gt ge eq".split():
     setattr(Placeholder, f"__{_name}__", partialmethod(_compare, f"__{_name}__"))
 
 
-def refuse_outside_the_block() -> None:
+def _refuse_outside_the_block() -> None:
     """Refuse to save something made up, unless this thread's writes are being diverted."""
     if not diversion.current():
         raise TraceError(
@@ -147,16 +147,16 @@ class _MadeUp(np.ndarray[Any, Any]):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in _SAVES:
-            refuse_outside_the_block()
+            _refuse_outside_the_block()
         result = super().__array_function__(function, types, args, kwargs)
         return result.view(type(self)) if function in _JOINS else result
 
     def tofile(self, *args: Any, **kwargs: Any) -> None:
-        refuse_outside_the_block()
+        _refuse_outside_the_block()
         super().tofile(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        refuse_outside_the_block()
+        _refuse_outside_the_block()
         return np.asarray(self).__reduce_ex__(protocol)
 
 

@@ -68,7 +68,7 @@ class Watch(TorchDispatchMode):
             return func(*args, **kwargs or {})
         # Autograd takes most composites apart before we see them. Under inference_mode, we must.
         key = _inside(func)
-        if key and not any(getattr(arg, "is_nested", False) for arg in args):
+        if key and self.opens(func) and not any(getattr(arg, "is_nested", False) for arg in args):
             with self:
                 return self.open_up(func, key, args, kwargs or {})
         result = self._run(func, args, kwargs or {})
@@ -89,6 +89,10 @@ class Watch(TorchDispatchMode):
             sys.modules.get("torch.distributed.tensor._sharding_prop"), "__dict__", 0
         )
         return any(frame.f_globals is dtensors for frame in lines.frames())
+
+    def opens(self, op: Any) -> bool:
+        """Whether to look inside `op`. A simulation below this mode must see FSDP2's whole."""
+        return op.namespace != "fsdp"
 
     def open_up(self, op: Any, key: DispatchKey, args: Any, kwargs: dict[str, Any]) -> Any:
         if key != DispatchKey.CompositeImplicitAutograd or not _may_need_casts(op):

@@ -177,7 +177,7 @@ entry("scaled_dot_product_attention", on_cuda=_on_cuda)
 entry(
     """_flash_attention_forward_no_dropout_inplace
     _efficient_attention_forward _efficient_attention_backward
-    _cudnn_attention_forward _cudnn_attention_backward
+    _cudnn_attention_forward _cudnn_attention_backward _cudnn_attention_forward_no_dropout_inplace
     _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward

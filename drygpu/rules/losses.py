@@ -10,6 +10,8 @@ from drygpu.rules.arguments import Call
 from drygpu.rules.rule import entry, ignores_its_first_input, written_bytes
 from drygpu.trace import Work
 
+_MSE_KEEPS_ITS_LOSSES = torch.__version__ < "2.16"
+
 
 def _in_a_large_storage(call: Call, empty: Callable[..., Tensor], _: bool) -> Tensor:
     """The mean is one number, but it is left in the storage that held every element's loss."""
@@ -35,7 +37,7 @@ def _fill(call: Call) -> Work:
 entry("binary_cross_entropy soft_margin_loss", real_result=_in_a_large_storage)
 entry(
     "mse_loss smooth_l1_loss",
-    real_result=_in_a_large_storage,
+    real_result=_in_a_large_storage if _MSE_KEEPS_ITS_LOSSES else None,
     cuda_scratch=_unreduced,
     cpu_scratch=_unreduced,
 )

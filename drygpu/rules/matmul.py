@@ -34,8 +34,8 @@ def _contiguous_copies(call: Call) -> int:
     """BLAS needs whole rows or whole columns. The gradient of `.sum()`, for one, has neither."""
 
     def suits_blas(matrix: Tensor) -> bool:
-        (rows, columns) = matrix.shape[-2:]
-        (down, across) = matrix.stride()[-2:]
+        rows, columns = matrix.shape[-2:]
+        down, across = matrix.stride()[-2:]
         by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
         return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
 
@@ -58,7 +58,7 @@ def _added(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """torch 2.11's meta kernel mistakes `out_dtype` for a factor."""
     if not op._overloadname.startswith("dtype"):
         return op(x, *args, **kwargs)
-    (a, b, dtype) = args
+    a, b, dtype = args
     out = kwargs.get("out")
     factors = {name: value for name, value in kwargs.items() if name != "out"}
     result = op.overloadpacket.default(x.to(a.dtype), a, b, **factors).to(dtype)
@@ -75,6 +75,7 @@ entry("baddbmm", flops=_add_matmul, work=_work, uses_cublas=True)
 entry("addbmm addmv _addmm_activation", flops=_add_matmul, uses_cublas=True)
 entry("vdot _int_mm", flops=_matmul)
 entry("_scaled_mm _scaled_mm_v2", flops=_matmul, least_capability=(8, 9))
+entry("_scaled_addmm", flops=_add_matmul, least_capability=(8, 9))
 entry("addr", flops=lambda call: 2 * call.result.numel())
 entry("_foreach_mm", flops=lambda call: sum(map(_product, call["self"], call["mat2"])))
 # These have a gradient of their own, so torch shows them whole, but they only call matmuls.

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from drygpu.engine.context import LIVE_TOKENS, THREAD
-from drygpu.engine.placeholder import refuse_outside_the_block
-from drygpu.engine.tensors import contents_of, parts_of
+from drygpu.engine.tensors import OUTSIDE, contents_of, parts_of
 from drygpu.patches import LASTING
+from drygpu.trace import TraceError
 
 
 @cache
@@ -47,7 +47,7 @@ def _require_real(value: object) -> None:
     with suppress(pickle.PicklingError, TypeError, AttributeError):  # the save itself will say so
         inspector.dump(value)
     if inspector.has_a_simulated_tensor:
-        refuse_outside_the_block()
+        raise TraceError(f"{OUTSIDE} So it was not saved, and no file was changed.")
 
 
 @LASTING.replaces("torch.serialization", "save", when=_outside_a_block)

@@ -160,6 +160,8 @@ def _map_a_tensor(
     return original(path, shared, *a, **k)
 
 
+@replaces("torch.jit:ScriptModule", "save")
+@replaces("torch.jit:RecursiveScriptModule", "save")
 def _save_a_script(
     simulation: Simulation, original: Any, module: Any, f: Any, **kwargs: Any
 ) -> None:
@@ -176,9 +178,7 @@ def _load_a_script(simulation: Simulation, original: Any, f: Any, *args: Any, **
     return original(f, *args, **kw)
 
 
-if hasattr(torch.jit, "load"):  # the newest versions of torch have no TorchScript
-    replaces("torch.jit:ScriptModule", "save")(_save_a_script)
-    replaces("torch.jit:RecursiveScriptModule", "save")(_save_a_script)
+if hasattr(torch.jit, "load"):  # which torch 2.16 has dropped
     replaces("torch.jit", "load")(_load_a_script)
 
 

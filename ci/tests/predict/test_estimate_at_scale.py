@@ -30,8 +30,9 @@ def simulate(shape, cards, stage, recipe, context, checkpointed):
             model = Transformer(shape, checkpointed=checkpointed)
         model.to(torch.bfloat16 if recipe == HALF else torch.float32)
         if stage >= 2:
-            gradients = torch.float32 if "float32 gradients" in recipe else None
-            policy = MixedPrecisionPolicy(torch.bfloat16 if "16" in recipe else None, gradients)
+            weights = torch.bfloat16 if "16" in recipe else None
+            gradients = torch.float32 if "float32 gradients" in recipe else weights
+            policy = MixedPrecisionPolicy(weights, gradients)
             for block in model.blocks:
                 fully_shard(block, mp_policy=policy, reshard_after_forward=stage == 3)
             fully_shard(model, mp_policy=policy).set_reshard_after_backward(stage == 3)

@@ -137,11 +137,16 @@ def test_from_pretrained(tmp_path):
     assert (loaded.flops, loaded.peak_bytes) == (account(*step).flops, account(*step).peak_bytes)
 
 
+TORCHSCRIPT = [
+    (lambda: torch.jit.script(layers()), squares, "The model is TorchScript"),
+    (lambda: nn.Sequential(torch.jit.trace(layers(), rows())), squares, "0 is TorchScript"),
+]
+
+
 @pytest.mark.parametrize(
     ("make_model", "loss_fn", "message"),
     [
-        (lambda: torch.jit.script(layers()), squares, "The model is TorchScript"),
-        (lambda: nn.Sequential(torch.jit.trace(layers(), rows())), squares, "0 is TorchScript"),
+        *(TORCHSCRIPT if hasattr(torch.jit, "script") else []),
         (lambda: nn.LazyLinear(3), squares, "lazy layer"),
         (lambda: None, squares, "must return an nn.Module"),
         (lambda: nn.Linear(7, 3), squares, r"(?s)model\(x\).*Check that the batch has the shapes"),
