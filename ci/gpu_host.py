@@ -9,17 +9,16 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from ci.venvs import ROOT, Venv
+from ci.venvs import ROOT, Venv, pins
 
 # What the notebooks, the GPU tests and the benchmarks import, apart from what comes with torch.
 _PACKAGES = """beartype cloudpickle einops hypothesis ipywidgets jaxtyping matplotlib nbclient
     nbformat nbval psutil pytest tqdm""".split()
-_OLDEST_TORCH = (2, 11)
+_OLDEST_TORCH = (2, 10)
 
 
 def _pinned(*names: str) -> list[str]:
-    lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    return [line for line in lines if line.partition("==")[0] in names]
+    return [pin for pin in pins() if pin.partition("==")[0] in names]
 
 
 def _has_usable_torch() -> bool:

@@ -10,7 +10,9 @@ if sys.version_info < (3, 11):  # noqa: UP036  (this script runs before anything
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ci import gpu_host  # noqa: E402
-from ci.venvs import LIBRARIES, ROOT, Venv, libraries_venv  # noqa: E402
+from ci.machine import Machine  # noqa: E402
+from ci.venvs import COURSE, LIBRARIES, ROOT, TEST_TOOLS, Venv, libraries_venv, pins  # noqa: E402
+from drygpu import __version__  # noqa: E402
 
 _LINT = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy", "-n", "2"]]
 _WORKERS = ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]  # a notebook is not split
@@ -37,6 +39,8 @@ _STEPS = {  # further arguments go to the last step
     ],
     "refresh": [["ci.notebooks.refresh"]],
 }
+_FOR_READERS = {"workbook", "class", "lab"}  # these install none of the test tools
+_WITHOUT_TORCH = {"site", "links", "wheels"}
 
 
 def _site(arguments: list[str]) -> None:
@@ -50,10 +54,7 @@ def _site(arguments: list[str]) -> None:
 def _newest(arguments: list[str]) -> None:
     """An install from a git URL takes the newest torch, so run the tests on that."""
     environment = Venv(".venv-newest")
-    pins = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    environment.install(
-        [pin for pin in pins if "==" in pin and not pin.startswith("torch==")] + ["-e", "."]
-    )
+    environment.install([pin for pin in pins() if not pin.startswith("torch==")] + ["-e", "."])
     environment.run("pip", "install", "--upgrade", "torch")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     environment.run("pytest", "--nbval", "--again", *_WORKERS, *arguments)
@@ -72,11 +73,15 @@ def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="See docs/contributing.md.")
     parser.add_argument("command", choices=[*_STEPS, *_OUTSIDE_VENV])
     parser.add_argument("more", nargs=argparse.REMAINDER, help="arguments for the command")
+    parser.add_argument("--version", action="version", version=__version__)
     options = parser.parse_args()
+    if options.command not in _WITHOUT_TORCH and (why := Machine.this_one().why_torch_cannot_run()):
+        sys.exit(why)
     if options.command in _OUTSIDE_VENV:
         return _OUTSIDE_VENV[options.command](options.more)
     environment = Venv(".venv")
-    environment.install(["-r", "requirements.txt"])
+    requirements = COURSE if options.command in _FOR_READERS else TEST_TOOLS
+    environment.install(["-r", requirements], chooses_torch=True)
     if options.command == "slow":
         libraries_venv().install(["-r", LIBRARIES], [str(ROOT), environment.packages])
     if options.command in ("quick", "test", "slow"):

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -11,12 +12,26 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
+from ci import machine
+
 ROOT = Path(__file__).resolve().parents[1]
+COURSE = "requirements.txt"
+TEST_TOOLS = "ci/requirements.txt"
 LIBRARIES = "ci/tests/requirements.txt"
-_STAMP = "lecture-install.txt"  # in each folder that we made: _UNFINISHED, or a fingerprint
+# In each folder that we made: _UNFINISHED, or the fingerprint of its sources and then a line for
+# each install that has been made from them.
+_STAMP = "lecture-install.txt"
 _UNFINISHED = "unfinished"
-_SOURCES = ["requirements.txt", "pyproject.toml", "lib/editions/presenter/package.json"]
+_SOURCES = [
+    COURSE,
+    TEST_TOOLS,
+    "pyproject.toml",
+    "drygpu/__init__.py",  # which has the version
+    "lib/editions/presenter/package.json",
+]
 _FONTS = "lib.show.plots"  # builds matplotlib's font cache, or a cell would report that
+# Windows allows 259 characters in a path, and torch's files take 186 below the environment.
+_LONGEST_WINDOWS_FOLDER = 60
 
 
 class Venv:
@@ -24,9 +39,9 @@ class Venv:
         self, name: str, made_from: Sequence[str] = _SOURCES, warm_up: str = _FONTS
     ) -> None:
         """A change to a file in `made_from` means a new install. It ends by running `warm_up`."""
-        self._made_from, self._warm_up = made_from, warm_up
-        names = itertools.chain([name], (f"{name}-lecture-{n}" for n in itertools.count(1)))
-        self.folder = next(filter(_is_free_or_ours, map(ROOT.joinpath, names)))
+        self._made_from = made_from
+        self._warm_up = warm_up
+        self.folder = folder_for(name, ROOT, is_windows=os.name == "nt")
         self._programs = self.folder / ("Scripts" if os.name == "nt" else "bin")
         self.python = self._programs / ("python.exe" if os.name == "nt" else "python")
         self._stamp = self.folder / _STAMP
@@ -54,29 +69,54 @@ class Venv:
         if process.returncode:
             sys.exit(process.returncode)
 
-    def install(self, packages: Sequence[str], also_import_from: Sequence[str] = ()) -> None:
+    def install(
+        self,
+        packages: Sequence[str],
+        also_import_from: Sequence[str] = (),
+        chooses_torch: bool = False,
+    ) -> None:
         """Run `pip install *packages`, unless that has finished before and nothing has changed.
 
-        Packages in the folders `also_import_from` count as installed.
+        Packages in the folders `also_import_from` count as installed. With `chooses_torch`, the
+        pinned torch comes in the build that suits this machine.
         """
-        fingerprint = _fingerprint(self._made_from, *packages, *also_import_from)
-        stamp = self._stamp.read_text(encoding="utf-8") if self._stamp.exists() else None
-        if stamp == fingerprint and self.python.exists():
+        sources = _fingerprint(self._made_from)
+        this_install = repr([*packages, *also_import_from])
+        stamp = self._stamp.read_text(encoding="utf-8").splitlines() if self._stamp.exists() else []
+        earlier_installs = stamp[1:] if stamp[:1] == [sources] and self.python.exists() else []
+        if this_install in earlier_installs:
             return
-        print(f"Installing into {self.folder.name}. This takes a few minutes, once.", flush=True)
-        self.folder.mkdir(exist_ok=True)
+        where = self.folder.name if self.folder.parent == ROOT else self.folder
+        print(f"Installing into {where}. This takes a few minutes, once.", flush=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self._stamp.write_text(_UNFINISHED, encoding="utf-8")
         # An interrupted pip can leave half a package that it later takes for a whole one.
-        repair = ["--ignore-installed"] if stamp == _UNFINISHED and not also_import_from else []
+        repairs = stamp == [_UNFINISHED] and not also_import_from
+        options = ["--ignore-installed"] if repairs else []
         if also_import_from or not self._has_pip():
             self._create(also_import_from)
-        self.run("pip", "install", *repair, "--no-compile", *packages)
+        if chooses_torch:
+            options += self._options_for_torch(repairs)
+        self.run("pip", "install", *options, "--no-compile", *packages)
         # On every core, where pip would use one. Like pip, skip files meant for another Python.
         compile_all = ["-m", "compileall", "-qq", "-j0", str(self.folder)]
         subprocess.run([self.python, *compile_all], capture_output=True)
         if self._warm_up:
             self.run(self._warm_up)
-        self._stamp.write_text(fingerprint, encoding="utf-8")
+        lines = [sources, *earlier_installs, this_install]
+        self._stamp.write_text("\n".join(lines), encoding="utf-8")
+
+    def _options_for_torch(self, reinstalls: bool) -> Sequence[str]:
+        """Choose torch's build, and say which. One that is here already stays."""
+        version = _pinned_torch()
+        if not reinstalls and any(Path(self.packages).glob(f"torch-{version}*.dist-info")):
+            return ()
+        ask = [str(self.python), "-m", "pip", "config", "list"]
+        settings = subprocess.run(ask, capture_output=True, text=True, errors="replace").stdout
+        this_machine = machine.Machine.this_one()
+        choice = machine.choose_torch(version, this_machine, machine.nvidia_gpu(), settings)
+        print(choice.explanation, flush=True)
+        return choice.pip_options
 
     def _has_pip(self) -> bool:
         command = [str(self.python), "-m", "pip", "--version"]
@@ -98,7 +138,34 @@ class Venv:
 
 def libraries_venv() -> Venv:
     """For outside libraries that only the slow tests need."""
-    return Venv(".venv-libraries", made_from=[LIBRARIES, "requirements.txt"], warm_up="")
+    return Venv(".venv-libraries", made_from=[LIBRARIES, COURSE, TEST_TOOLS], warm_up="")
+
+
+def pins() -> list[str]:
+    """Each line of the course's and the test tools' requirements that names a version."""
+    text = "\n".join((ROOT / name).read_text(encoding="utf-8") for name in (COURSE, TEST_TOOLS))
+    return [line for line in text.splitlines() if re.match(r"[\w-]+==", line)]
+
+
+def _pinned_torch() -> str:
+    """There is one pin for the Pythons before some version, and one for the rest."""
+    python = sys.version_info.minor
+    for pin in pins():
+        if found := re.fullmatch(r'torch==([\d.]+); python_version (<|>=) "3\.(\d+)"', pin):
+            version, comparison, minor = found.groups()
+            if (python < int(minor)) == (comparison == "<"):
+                return version
+    raise LookupError(f"{COURSE} pins no torch for Python 3.{python}")
+
+
+def folder_for(name: str, checkout: Path, is_windows: bool) -> Path:
+    """Where the environment `name` goes. That is the checkout, unless Windows finds it too deep."""
+    names = itertools.chain([name], (f"{name}-lecture-{n}" for n in itertools.count(1)))
+    folder = next(filter(_is_free_or_ours, map(checkout.joinpath, names)))
+    if is_windows and len(str(folder)) > _LONGEST_WINDOWS_FOLDER:
+        digest = hashlib.sha256(str(folder).encode()).hexdigest()[:8]
+        return Path(os.environ["LOCALAPPDATA"], "lecture", digest)
+    return folder
 
 
 def _is_free_or_ours(folder: Path) -> bool:
@@ -110,7 +177,7 @@ def _is_empty(folder: Path) -> bool:
     return folder.is_dir() and not any(folder.iterdir())
 
 
-def _fingerprint(names: Sequence[str], *settings: str) -> str:
+def _fingerprint(names: Sequence[str]) -> str:
     """The checkout's folder is part of it, because an editable install points there."""
     files = [(ROOT / name).read_text("utf-8") for name in names]
-    return hashlib.sha256(repr([*files, str(ROOT), *settings]).encode()).hexdigest()
+    return hashlib.sha256(repr([*files, str(ROOT)]).encode()).hexdigest()

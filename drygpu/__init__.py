@@ -18,7 +18,7 @@ versions     Explains a private name that this torch lacks.
 patches      Swaps functions for stand-ins, and puts them back.
 files        Keeps a run from changing the user's files, or sending anything.
 
-bypass       Two ways for our own code to step outside the simulation.
+bypass       Ways for our own code to step outside the simulation.
 rules        One entry for each operator: its FLOPs, traffic, scratch space and CUDA's kernel.
 memory       The caching allocator, with its statistics and snapshots.
 engine       Tensors with no values, the two modes that run them, and the recorder.
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from drygpu.report import Report
     from drygpu.trace import TraceError
 
+__version__ = "0.5.0"  # of the whole project. pyproject.toml reads it from here
 __all__ = ["Card", "Forecast", "Report", "SimulatedCard", "TraceError", "account", "simulated_card"]
 
 _MODULES = {

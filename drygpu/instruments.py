@@ -4,6 +4,7 @@ An instrument that counts FLOPs, memory or communication uses the simulator's ow
 that a simulated figure and a measured one are counted in the same way.
 """
 
+from drygpu.bypass import real_seconds
 from drygpu.engine.context import THREAD
 from drygpu.engine.watch import watch
 from drygpu.lines import count_as_ours
@@ -22,6 +23,7 @@ __all__ = [
     "is_simulating",
     "kind_of",
     "operator_flops",
+    "real_seconds",
     "reserved_bytes",
     "resized",
     "watch",

@@ -1,4 +1,6 @@
-"""The mark on a value that differs from one machine to the next."""
+"""Marks in a cell's output that more than one part of `lib` writes."""
+
+WAITING = "○ {} is waiting for you. Replace the ... and run this cell again."  # a blank exercise
 
 
 def here(value: object) -> str:

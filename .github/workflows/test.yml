@@ -18,7 +18,6 @@ jobs:
     timeout-minutes: 90
     env:
       LECTURE_DEVICE: cpu
-      PYTHONUTF8: "1"
     steps:
       - uses: actions/checkout@v5
         with:

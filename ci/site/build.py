@@ -7,21 +7,21 @@ import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import nbformat
 from nbformat.v4 import new_markdown_cell
 from sphinx.cmd.build import build_main
 
+from ci.site.downloads import WORKBOOKS, Downloads, Published
 from ci.site.glossary import mark_terms, write_glossary
 from ci.site.sections import link_sections
 from ci.venvs import ROOT
 
-_DOCS = ["simulated-card", "clock", "teaching", "lib", "training", "measurements", "contributing"]
+_DOCS = "installing simulated-card clock teaching lib training measurements contributing".split()
 _MARKER = ".buildinfo"  # Sphinx writes it, so a folder that has it is ours to replace
 
 
-def _gather(source: Path) -> None:
+def _gather(source: Path, published: Published | None) -> None:
     """Lay the pages out as in the checkout, so that their links hold."""
     shutil.copytree(ROOT / "docs", source / "docs")
     for folder in ("notebooks", "downloads", "data"):
@@ -29,10 +29,9 @@ def _gather(source: Path) -> None:
     shutil.copy(ROOT / "data/README.md", source / "data")
     shutil.copy(ROOT / "CHANGELOG.md", source)
     shutil.copy(ROOT / "LICENSE", source / "LICENSE.txt")
-    notebooks, pages = sorted(ROOT.glob("notebooks/*.ipynb")), dict[str, Any]()
-    for path in notebooks:
-        (source / "downloads" / path.name).write_bytes(_download(path))
-        pages[path.stem] = _page(path)
+    downloads = Downloads(source / "downloads", published)
+    notebooks = sorted(ROOT.glob("notebooks/*.ipynb"))
+    pages = {path.stem: _page(path, downloads.add(path)) for path in notebooks}
     write_glossary(pages, source)
     link_sections(pages)
     for name, page in pages.items():
@@ -43,11 +42,10 @@ def _gather(source: Path) -> None:
     (source / "index.md").write_text(readme + lecture + docs, "utf-8")
 
 
-def _page(path: Path) -> nbformat.NotebookNode:
-    """The notebook with a link to download it, and each figure's caption as its alt text."""
+def _page(path: Path, links: str) -> nbformat.NotebookNode:
+    """The notebook with `links` under its title, and each figure's caption as its alt text."""
     notebook = nbformat.read(path, 4)
-    link = f"{{download}}`Download this notebook <../downloads/{path.name}>`"
-    notebook.cells[0].source += f"\n\n{link}"
+    notebook.cells[0].source += f"\n\n{links}"
     for cell, following in pairwise(notebook.cells):
         if following.source.startswith("*Figure: "):
             cell.metadata.mystnb = {"image": {"alt": re.sub(r"^\*|\*$|`", "", following.source)}}
@@ -67,13 +65,6 @@ def _out_of_sight(cell: nbformat.NotebookNode) -> nbformat.NotebookNode:
     return new_markdown_cell(source, id=cell.id, metadata=cell.metadata)
 
 
-def _download(path: Path) -> bytes:
-    """The notebook's own bytes, unless a teacher has hidden cases in it."""
-    notebook = nbformat.read(path, 4)
-    hidden = [cell.metadata.pop("hidden_cases", None) for cell in notebook.cells]
-    return nbformat.writes(notebook).encode() if any(hidden) else path.read_bytes()
-
-
 def _contents(caption: str, pages: list[str]) -> str:
     return "\n".join(["", "```{toctree}", ":hidden:", f":caption: {caption}", *pages, "```", ""])
 
@@ -82,13 +73,21 @@ def _main() -> None:
     parser = argparse.ArgumentParser(prog="python ci/run.py site", description=__doc__)
     parser.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=ROOT / "site")
     parser.add_argument("--check-links", action="store_true", help="only try the outside links")
-    folder, check_links = vars(parser.parse_args()).values()
+    parser.add_argument(
+        "--published-from",
+        metavar="OWNER/NAME@COMMIT",
+        type=Published.parse,
+        help="the commit on GitHub that pages install from. It adds the links to Colab",
+    )
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    check_links = arguments.check_links
     is_anothers = folder.is_file() or (any(folder.glob("*")) and not (folder / _MARKER).exists())
     if is_anothers and not check_links:
         sys.exit(f"{folder} holds something other than the site. Move it, or name another folder.")
     with tempfile.TemporaryDirectory() as scratch:
         source, built, cache = (Path(scratch, name) for name in ("source", "built", "cache"))
-        _gather(source)
+        _gather(source, arguments.published_from)
         options = ["--quiet", "--fail-on-warning", "-c", Path(__file__).parent, "-d", cache]
         if check_links:
             sys.exit(build_main([str(x) for x in ["-b", "linkcheck", *options[2:], source, built]]))
@@ -96,6 +95,8 @@ def _main() -> None:
             sys.exit("The site was not built: a warning counts as a failure.")
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(built, folder, dirs_exist_ok=True)
+        if arguments.published_from:
+            shutil.copytree(source / "downloads" / WORKBOOKS, folder / WORKBOOKS)
     print(f"Open {folder / 'index.html'}")
 
 

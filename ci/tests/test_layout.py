@@ -17,7 +17,8 @@ MAY_IMPORT = {  # in lib, besides its own group
     **dict.fromkeys(FACTS | MIDDLE, FACTS),
     **dict.fromkeys(["train", "show"], FACTS | MIDDLE),
     "exercises": FACTS | MIDDLE | {"train", "show"},
-    "editions": {"exercises"},
+    "editions": {"exercises", "host", "_marks"},
+    "host": set(),
     "simulate": set(),
     "__init__": set(),
     "__main__": {"editions"},
@@ -25,6 +26,7 @@ MAY_IMPORT = {  # in lib, besides its own group
 # All that lib may import from drygpu. None of the first set needs torch.
 WITHOUT_TORCH = {"cards", "clock", "numbers", "report", "trace", "units"}
 ONLY_FOR = {"measure": {"instruments", *drygpu.__all__}, "simulate": {"cli"}}
+EVERYWHERE = WITHOUT_TORCH | {"__version__"}
 # A part of drygpu imports only those before it. Of the clients, only the command imports another.
 PARTS = """numbers trace cards units clock tables report lines interrupts versions patches files
     bypass rules memory engine standins failures gpu""".split()
@@ -66,7 +68,7 @@ def test_libs_imports_point_one_way(source):
         if package == "lib":
             assert parts[0] in MAY_IMPORT[group] | {group}
         elif package == "drygpu":
-            assert parts[0] in WITHOUT_TORCH | ONLY_FOR.get(group, set())
+            assert parts[0] in EVERYWHERE | ONLY_FOR.get(group, set())
         elif package == "torch" and group != "measure":
             assert not any(part.startswith("_") for part in parts), "torch's private modules"
 
@@ -78,7 +80,7 @@ def test_the_engine_stands_alone_and_its_imports_point_one_way(source):
     for package, *parts in imports(source):
         outside = {"filelock", "psutil"} if group == "cli" else {"torch", "numpy"}
         assert package in {"drygpu"} | outside | sys.stdlib_module_names
-        assert package != "drygpu" or parts[0] in [*above, group]
+        assert package != "drygpu" or parts[0] in [*above, group, "__version__"]
 
 
 def test_the_engine_has_no_import_cycle():
@@ -96,7 +98,7 @@ def test_the_engine_has_no_import_cycle():
 def test_no_module_uses_anothers_private_names(source):
     for *path, name in (each for each in imports(source) if each[0] in ("lib", "drygpu")):
         is_module = any(ROOT.joinpath(*path).glob(f"{name}*"))
-        assert is_module or not name.startswith("_")
+        assert is_module or name == "__version__" or not name.startswith("_")
 
 
 @sources_of("")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from drygpu import cards
+from drygpu import __version__, cards
 from drygpu.cli import outputs
 from drygpu.cli.child import TIMEOUT_SECONDS
 from drygpu.cli.files import require_room_to_keep
@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         default="H100",
         help="such as H100 (the default), A100-80GB, T4 or 4090. A100,H100 compares those two",
     )
+    add("--version", action="version", version=__version__)
     add("--cards", type=int, metavar="N", help="run as rank 0 of N, as torchrun would")
     add("--steps", type=int, metavar="N", help="steps to run (default: 3, and more while cheap)")
     add("--python", default=sys.executable, metavar="PATH", help="run the script with this Python")

@@ -11,7 +11,7 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _OLDEST_PYTHON = (3, 11)
-_OLDEST_TORCH = "2.11"
+_OLDEST_TORCH = "2.10"
 
 
 def _load_the_package() -> None:

@@ -4,6 +4,7 @@ features     Loads the files below, and refuses a feature whose private names th
 cuda         torch.cuda, and the other functions that ask about a device.
 streams      CUDA's streams and events.
 times        Python's clocks.
+loaders      DataLoader's workers, on a system that cannot fork.
 profiler     torch.profiler.
 models       Follows modules, optimizers and backward passes.
 numbers      Lets Python's `math` take a placeholder.

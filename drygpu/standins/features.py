@@ -19,7 +19,7 @@ from drygpu import patches
 from drygpu.engine.simulation import Simulation, replaces
 from drygpu.standins import libraries
 
-_ALWAYS = "cuda streams times models numbers default_type unsupported".split()
+_ALWAYS = "cuda streams times loaders models numbers default_type unsupported".split()
 # For each other file: the feature, and the functions through which code starts to use it.
 _FEATURES = {
     "kernels": (

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from drygpu import lines, patches, trace
+from drygpu.bypass import real_seconds
 from drygpu.engine.context import THREAD
 from drygpu.engine.simulation import Simulation, current
 from drygpu.trace import Work
@@ -84,10 +85,10 @@ def _time_it(simulation: Simulation, original: Any, timer: Any, *args: Any, **kw
     if getattr(timer.timer, "__name__", "") == "perf_counter":
         timer.timer = lambda: time.perf_counter()
     work = simulation.recorder.calls_of_the_card
-    started = time.monotonic()
+    started = real_seconds()
     seconds = original(timer, *args, **kwargs)
     uses_the_card = simulation.recorder.calls_of_the_card > work
-    return seconds if uses_the_card else time.monotonic() - started
+    return seconds if uses_the_card else real_seconds() - started
 
 
 @_replaces("torch.utils.benchmark.utils.timer:Timer", "_timeit")

@@ -4,41 +4,53 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
 from nbformat import NotebookNode
 
+from drygpu import __version__
+from lib import host
 from lib.editions import _exercises as exercises
 from lib.editions import _nbgrader as nbgrader
 from lib.editions import _students as students
 from lib.editions._class import CLASS, assemble
+from lib.editions._edition import Edition
 from lib.editions._folder import Folder, as_bytes
-from lib.editions._validation import require_sound
+from lib.editions._readme import README, readme_for
+from lib.editions._standalone import Source, source_from
 
 
 def main() -> None:
     """Run `python -m lib`."""
     options = _parse()
-    path, files, done, revealing = options.folder.expanduser(), dict(_files(options)), [], []
-    if path.resolve() == _course().resolve():
+    path = options.folder.expanduser()
+    if path.resolve() == host.course_folder().resolve():
         sys.exit("That folder has the notebooks that editions are made from. Name another.")
+    files = dict(_files(options))
+    has_updated = False
+    revealing = []
     try:
         folder = Folder(path)
         for name, content in files.items():
-            done.append(folder.deliver(name, content, _is_presented(name, options)))
-            print(f"{name}: {done[-1]}")
+            done = folder.deliver(name, content, _is_presented(name, options))
+            print(f"{name}: {done}")
+            has_updated = has_updated or done.startswith("updated")
             if _has_answers(path / name, options):
                 revealing.append(name.name)
     except OSError as error:
         sys.exit(f"Cannot write {error.filename or path}: {error.strerror}")
     if revealing:
         sys.exit(f"Kept for your edits, but with answers: {', '.join(revealing)}. Move them away.")
-    if any(each.startswith("updated") for each in done):
+    if has_updated:
         print("If JupyterLab says that a page has changed on disk, Overwrite keeps what you typed.")
     if options.nbgrader:
         return print(f'In "{path}", start with: nbgrader generate_assignment 01_tensors_and_dtypes')
     print(f'Start with: jupyter lab "{path / (CLASS if options.with_class else "notebooks")}"')
+    if not find_spec("jupyterlab_deck"):
+        print(f"For JupyterLab and the slides, install the extra {host.DISTRIBUTION}[lab].")
 
 
 def _parse() -> argparse.Namespace:
@@ -49,62 +61,92 @@ def _parse() -> argparse.Namespace:
     add("--class", action="store_true", dest="with_class", help=f"add {CLASS}, to present")
     add("--without-solutions", action="store_true", help="leave out the exercises' solutions")
     add("--nbgrader", action="store_true", help="write a course folder for marking with nbgrader")
+    add(
+        "--install-from",
+        metavar="URL",
+        type=_source,
+        help="make each page work alone, as on Colab. It installs the course from this wheel or "
+        "git URL. A wheel on this computer is copied beside the pages, to hand out with them",
+    )
+    add("--version", action="version", version=__version__)
     options = parser.parse_args()
     if options.nbgrader and (options.with_class or options.without_solutions):
         parser.error("--nbgrader goes alone: nbgrader itself takes the solutions out")
     return options
 
 
-def _course() -> Path:
-    package = Path(__file__).parents[1]
-    return package / "_course" if (package / "_course").is_dir() else package.parent  # a wheel's
+def _source(text: str) -> Source:
+    try:
+        return source_from(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _files(options: argparse.Namespace) -> Iterator[tuple[Path, bytes]]:
     """The path within the folder, and the contents, of each file to write."""
-    course = _course()
-    pages, data = sorted(course.glob("notebooks/*.ipynb")), sorted(course.glob("data/*.*"))
-    is_edited = options.workbook or options.without_solutions or options.nbgrader
-    editions = {each: _edition(each, options) for each in pages if is_edited or options.with_class}
-    if options.nbgrader:
+    edition = Edition(
+        workbook=options.workbook,
+        without_solutions=options.without_solutions,
+        nbgrader=options.nbgrader,
+        install_from=options.install_from,
+    )
+    pages = dict(_pages(edition, options.with_class))
+    yield from pages.items()
+
+    source = edition.install_from
+    if source and source.wheel:
+        for folder in sorted({page.parent for page in pages}):
+            yield folder / source.wheel.name, source.wheel.read_bytes()
+    if not source:
+        for file in sorted(host.course_folder().glob("data/*.*")):
+            for folder in _data_folders(pages, edition):
+                yield folder / file.name, file.read_bytes()
+    if edition.nbgrader:
         yield Path("nbgrader_config.py"), nbgrader.CONFIG
-        for source in pages:
-            folder, content = Path("source", source.stem), as_bytes(editions[source])
-            yield folder / source.name, content
-            for file in data if b'\\"data/' in content else []:
-                yield folder / "data" / file.name, file.read_bytes()
-        return
-    for source in [*pages, *data]:
-        edited = is_edited and source in pages
-        content = as_bytes(editions[source]) if edited else source.read_bytes()
-        yield source.relative_to(course), content
-    if options.with_class:
-        yield CLASS, as_bytes(assemble({source.stem: editions[source] for source in pages}))
+    elif edition != Edition():
+        yield README, readme_for(source)
 
 
-def _edition(source: Path, options: argparse.Namespace) -> NotebookNode:
+def _pages(edition: Edition, with_class: bool) -> Iterator[tuple[Path, bytes]]:
+    stored = sorted(host.course_folder().glob("notebooks/*.ipynb"))
+    is_exact = edition == Edition()
+    edited = {path.stem: _edited(path, edition) for path in stored if with_class or not is_exact}
+    for path in stored:
+        folder = Path("source", path.stem) if edition.nbgrader else Path("notebooks")
+        if is_exact:
+            yield folder / path.name, path.read_bytes()
+        else:
+            yield folder / path.name, as_bytes(edition.finish(deepcopy(edited[path.stem])))
+    if with_class:
+        yield CLASS, as_bytes(edition.finish(assemble(edited)))
+
+
+def _edited(path: Path, edition: Edition) -> NotebookNode:
+    from lib.editions._validation import require_sound  # which loads torch, unlike the rest
+
     try:
-        notebook = nbformat.reads(source.read_text("utf-8-sig"), 4)
-        require_sound(notebook, source.parent)
+        notebook = nbformat.reads(path.read_text("utf-8-sig"), 4)
+        require_sound(notebook, path.parent)
         for cell in exercises.reset_exercises(notebook):
             start = cell.source.strip()[:40]
-            print(f'{source.name}: left out the code {start!r}. The tag "given" would keep it.')
-        students.remove_traces_of_use(notebook)
-        if options.without_solutions:
-            students.remove_solutions(notebook)
-        if options.workbook or options.nbgrader:
-            students.make_workbook(notebook)
-        if options.nbgrader:
-            nbgrader.make_assignment(notebook)
-        students.remove_hidden_cases(notebook)
+            print(f'{path.name}: left out the code {start!r}. The tag "given" would keep it.')
+        edition.edit(notebook)
     except (ValueError, SyntaxError) as error:
-        sys.exit(f"Cannot use {source}, so nothing was written: {error}")
+        sys.exit(f"Cannot use {path}, so nothing was written: {error}")
     return notebook
+
+
+def _data_folders(pages: dict[Path, bytes], edition: Edition) -> list[Path]:
+    """nbgrader hands out each page's folder alone, so a page that reads data gets its own copy."""
+    if not edition.nbgrader:
+        return [Path("data")]
+    return [page.parent / "data" for page, content in pages.items() if b'\\"data/' in content]
 
 
 def _is_presented(name: Path, options: argparse.Namespace) -> bool:
     """With any flag beside --class, the pages are for students, whose predictions are work."""
-    is_alone = options.with_class and not (options.workbook or options.without_solutions)
+    is_for_students = options.workbook or options.without_solutions or options.install_from
+    is_alone = options.with_class and not is_for_students
     return name == CLASS or (is_alone and name.suffix == ".ipynb")
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_output
 
-from lib.exercises._checker import WAITING
+from lib._marks import WAITING
 
 IMPORT = "from lib.exercises import grade"
 

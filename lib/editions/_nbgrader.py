@@ -16,13 +16,18 @@ c.GenerateFeedback.exporter_class = "lib.editions._feedback.Feedback"
 """
 
 
+def keep_data_beside_it(notebook: NotebookNode) -> None:
+    """An assignment is handed out as one folder, so it cannot reach the data above that."""
+    for cell in notebook.cells:
+        cell.source = cell.source.replace('"../data/', '"data/')
+
+
 def make_assignment(notebook: NotebookNode) -> None:
-    """It stands alone in its folder, so it has no links to other pages, and its own data."""
+    """Mark each exercise's cells for nbgrader, and give each a test."""
     paired = with_their_exercise(notebook.cells)
     _mark(next(cell for cell in notebook.cells if cell.cell_type == "code"), "set-up", locked=True)
     notebook.cells = []
     for cell, exercise in paired:
-        cell.source = re.sub(r"\[([^\]]*)\]\(\w+\.ipynb\)", r"\1", cell.source)
         if has_tag(cell, "solution"):
             continue
         notebook.cells.append(cell)
@@ -32,8 +37,6 @@ def make_assignment(notebook: NotebookNode) -> None:
             cell.source = _answer(exercise)
             _mark(cell, exercise.name, solution=True)
             notebook.cells.append(_test(exercise, f"test-{cell.id[:50]}"))
-    for cell in notebook.cells:
-        cell.source = cell.source.replace('"../data/', '"data/')
 
 
 def _answer(exercise: Exercise) -> str:

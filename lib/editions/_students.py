@@ -1,6 +1,7 @@
 """Turn a stored notebook into one for students. Each function changes the notebook in place."""
 
 import ast
+import base64
 import re
 
 from nbformat import NotebookNode
@@ -41,17 +42,63 @@ def remove_traces_of_use(notebook: NotebookNode) -> None:
 
 def make_workbook(notebook: NotebookNode) -> None:
     """Blank the predictions, clear the outputs, and fold whatever gives an answer away."""
-    notebook.cells = [_fold_a_solution(cell) for cell in notebook.cells]
-    _wait_for_predictions(notebook.cells)
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.update(outputs=[], execution_count=None)
-            if has_tag(cell, "prediction"):
-                cell.source = _blank_prediction(cell.source)
-            elif has_tag(cell, "explanation"):
-                cell.metadata.jupyter = {"source_hidden": True}
+    cells = [_fold_a_solution(cell) for cell in notebook.cells]
+    as_written = [cell.source for cell in cells]
+    needed = ["wait_for"] if _wait_for_predictions(cells) else []
+    notebook.cells = []
+    for cell, source in zip(cells, as_written, strict=True):
+        notebook.cells.append(cell)
+        if cell.cell_type != "code":
+            if has_tag(cell, "explanation"):
+                cell.source = _fold(cell.source)
+            continue
+        cell.update(outputs=[], execution_count=None)
+        if has_tag(cell, "prediction"):
+            cell.source = _blank_prediction(cell.source)
         elif has_tag(cell, "explanation"):
-            cell.source = _fold(cell.source)
+            cell.source = _encode(cell.source)
+            cell.metadata.jupyter = {"source_hidden": True}
+            notebook.cells.append(_readable_code(source, f"{cell.id[:50]}-code"))
+            needed.append("run_folded")
+    if needed:
+        set_up = next(cell for cell in cells if cell.cell_type == "code")
+        set_up.source += f"\n\nfrom lib.show import {', '.join(sorted(set(needed)))}"
+
+
+def fold_for_colab(notebook: NotebookNode) -> None:
+    """Colab ignores JupyterLab's fold. It folds a form, and shows only its `#@title` line."""
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and cell.metadata.get("jupyter", {}).get("source_hidden"):
+            cell.metadata.cellView = "form"
+            title, code = _title_and_code(cell.source)
+            cell.source = f"#@title {title}\n{code}"
+
+
+def _title_and_code(source: str) -> tuple[str, str]:
+    """A folded cell shows its first line, so ours start with a comment that says what they do."""
+    first_line, _, rest = source.partition("\n")
+    if not first_line.startswith("#"):
+        return "Run this cell", source
+    title = re.sub(r"^#\s*(@title)?\s*", "", first_line)
+    return re.sub(r"^lib/\S+\.py:", "Define", title), rest
+
+
+def _encode(source: str) -> str:
+    """A cell that runs `source` and does not show it, since VS Code and GitHub fold no code."""
+    title, _ = _title_and_code(source)
+    encoded = base64.b64encode(source.encode()).decode()
+    return (
+        f"# {title}\n"
+        "# This code would give an answer away, so it is encoded. You can read it below.\n"
+        f'run_folded(globals(), "{encoded}")'
+    )
+
+
+def _readable_code(source: str, cell_id: str) -> NotebookNode:
+    summary = f"<summary>The code of that cell: {FOLDED}</summary>"
+    folded = f"<details>{summary}\n\n````python\n{source}\n````\n\n</details>"
+    metadata = {"tags": ["explanation"], "slideshow": {"slide_type": "skip"}}
+    return new_markdown_cell(folded, id=cell_id, metadata=metadata)
 
 
 def _fold_a_solution(cell: NotebookNode) -> NotebookNode:
@@ -63,9 +110,11 @@ def _fold_a_solution(cell: NotebookNode) -> NotebookNode:
     return new_markdown_cell(folded, id=cell.id, metadata=cell.metadata)
 
 
-def _wait_for_predictions(cells: list[NotebookNode]) -> None:
-    """A cell that prints or draws may show the answer to a prediction above it, so it waits."""
-    code = [cell for cell in cells if cell.cell_type == "code"]
+def _wait_for_predictions(cells: list[NotebookNode]) -> bool:
+    """Make each cell that prints or draws wait for the predictions above it, which it may answer.
+
+    It returns whether any cell now waits.
+    """
     names: list[str] = []
     for cell in cells:
         if cell.source.startswith("## "):
@@ -75,12 +124,12 @@ def _wait_for_predictions(cells: list[NotebookNode]) -> None:
         elif re.search(r"\b(explorer|calculator)\(", cell.source):
             continue  # after a restart, the set-up cell is all that these need
         elif cell.get("outputs") and names and not re.search(rf"\b{names[-1]}\b", cell.source):
-            statements, lines = ast.parse(cell.source).body, cell.source.split("\n")
+            statements = ast.parse(cell.source).body
+            lines = cell.source.split("\n")
             first = next((x for x in statements if _SHOWS.search(ast.unparse(x))), statements[-1])
             lines.insert(first.lineno - 1, f"wait_for({', '.join(names)})")
             cell.source = "\n".join(lines)
-    if any("wait_for(" in cell.source for cell in code):
-        code[0].source = f"{code[0].source}\n\nfrom lib.show import wait_for"
+    return any("wait_for(" in cell.source for cell in cells if cell.cell_type == "code")
 
 
 def _blank_prediction(source: str) -> str:

@@ -8,7 +8,7 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-from lib.exercises._checker import WAITING
+from lib._marks import WAITING
 
 _NEARLY_ZERO = 1e-12  # what rounding may leave where the answer is 0
 

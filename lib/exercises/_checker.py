@@ -12,10 +12,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lib._marks import WAITING
 from lib.measure import count_flops, track_memory
 from lib.show import likely_cause
-
-WAITING = "○ {} is waiting for you. Replace the ... and run this cell again."
 
 
 class Trial(SimpleNamespace):

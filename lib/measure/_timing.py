@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from drygpu.instruments import is_simulating
+from drygpu.instruments import is_simulating, real_seconds
 from lib.measure._device import synchronize
 
 
@@ -16,7 +16,7 @@ from lib.measure._device import synchronize
 def median_seconds(run: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
     """How long `run()` takes on `device`: the median of `repeats` runs."""
     # A simulated card's clock stands still while the host works.
-    clock = time.monotonic if is_simulating() and device.type != "cuda" else time.perf_counter
+    clock = real_seconds if is_simulating() and device.type != "cuda" else time.perf_counter
     run()  # warm up
     times = []
     for _ in range(repeats):

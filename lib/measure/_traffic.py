@@ -1,6 +1,5 @@
 """Bytes between processes, counted as the collectives run."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,9 +25,16 @@ class Traffic:
         return op(*args, **kwargs)
 
 
-def _written() -> int:
-    """To files and sockets alike."""
-    return psutil.Process().io_counters().write_chars if sys.platform == "linux" else 0
+def _written() -> int | None:
+    """What this process has written, to files and sockets alike, or None if nobody counts that.
+
+    Only Linux does, and not under WSL 1 or an older gVisor, where the count is missing or stays 0.
+    """
+    try:
+        written = psutil.Process().io_counters().write_chars
+    except (AttributeError, OSError, RuntimeError, ValueError, psutil.Error):
+        return None
+    return written or None
 
 
 @contextmanager
@@ -38,5 +44,6 @@ def count_traffic() -> Iterator[Traffic]:
     before = _written()
     with watch(traffic._run):
         yield traffic
-    if sys.platform == "linux":
-        traffic.written_bytes = _written() - before
+    after = _written()
+    if after is not None:
+        traffic.written_bytes = after - (before or 0)

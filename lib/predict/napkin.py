@@ -38,8 +38,7 @@ def matmul_flops(B: int, D: int, K: int) -> int:
 
 def block_matrices(shape: Shape) -> int:
     """The parameters in the seven matrices of one block of this `shape`."""
-    Q = shape.heads * shape.head_size
-    G = shape.kv_heads * shape.head_size
+    Q, G = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     return shape.width * (2 * Q + 2 * G + 3 * shape.mlp)
 
 
@@ -52,11 +51,8 @@ def added_by_experts(shape: Shape, experts: int) -> int:
 
 def transformer_parameters(shape: Shape) -> int:
     """The total number of parameters in a model of this `shape`. Tied weights count once."""
-    L = shape.layers
-    D = shape.width
-    V = shape.vocab
-    norms = (2 * L + 1) * D
-    tables = (1 if shape.tied else 2) * V * D
+    L, D, V = shape.layers, shape.width, shape.vocab
+    norms, tables = (2 * L + 1) * D, (1 if shape.tied else 2) * V * D
     return L * block_matrices(shape) + norms + tables + added_by_experts(shape, shape.experts)
 
 
@@ -72,19 +68,14 @@ def transformer_flops_per_token(shape: Shape, T: int) -> int:
 
     Masked attention is counted in full, as in Chowdhery et al., 2022, "PaLM", appendix B.
     """
-    L = shape.layers
-    D = shape.width
-    V = shape.vocab
-    Q = shape.heads * shape.head_size
+    L, D, V, Q = shape.layers, shape.width, shape.vocab, shape.heads * shape.head_size
     multiplied = L * block_matrices(shape) + V * D + added_by_experts(shape, shape.active_experts)
     return 6 * multiplied + 12 * L * Q * T
 
 
 def activation_elements_per_token(shape: Shape) -> int:
     """The numbers that a model of this `shape` keeps for backward, with flash attention."""
-    D = shape.width
-    Q = shape.heads * shape.head_size
-    G = shape.kv_heads * shape.head_size
+    D, Q, G = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     mlp = 4 * shape.mlp if shape.experts == 1 else shape.active_experts * (4 * shape.mlp + 3 * D)
     return shape.layers * (4 * D + 2 * Q + 2 * G + mlp) + 2 * D + shape.vocab
 

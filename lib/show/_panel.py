@@ -43,8 +43,12 @@ class Panel(widgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"{self._still}\n\nRun this cell in JupyterLab to get the controls."
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}  # not cut short
+    # ipywidgets cuts a widget's text short. Version 7, on Colab, does so in `_ipython_display_`.
+    _ipython_display_ = None
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}
 
 
 class Number(widgets.HBox):  # type: ignore[misc]

@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from drygpu import __version__
 from lib.shape import Shape
 
 _COUNTS = {  # the default for a new run, and the meaning
@@ -73,6 +74,7 @@ def parse(arguments: Sequence[str] | None) -> Namespace:
     sample = f"at the end, print N bytes that a model of bytes writes (default {_SAMPLE_BYTES})"
     add("--sample", type=_count, nargs="?", const=_SAMPLE_BYTES, metavar="N", help=sample)
     add("--prompt", metavar="TEXT", help="for the sample to continue. It implies --sample")
+    add("--version", action="version", version=__version__)
     return parser.parse_args(arguments)
 
 

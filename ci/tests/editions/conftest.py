@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from ci.venvs import ROOT
-from lib.editions import _command, main
+from lib import host
+from lib.editions import main
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def export(tmp_path, monkeypatch):
     """From a copy of the checkout, into a new folder."""
     for folder in ("notebooks", "data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    monkeypatch.setattr(_command, "__file__", str(tmp_path / "lib/editions/_command.py"))
+    monkeypatch.setattr(host, "course_folder", lambda: tmp_path)
 
     def run(*flags, folder="out"):
         monkeypatch.setattr(sys, "argv", ["lib", str(tmp_path / folder), *flags])

@@ -11,10 +11,15 @@ DEADLINE_SECONDS = 300
 
 
 def python(*arguments, cwd=ROOT, interpreter=sys.executable, **environment):
+    changes = {name: str(value) for name, value in environment.items()}
     return subprocess.run(
         [interpreter, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONUTF8": "1", **{k: str(v) for k, v in environment.items()}},
+        env={
+            **os.environ,
+            "PYTHONIOENCODING": "utf-8",
+            **{k: str(v) for k, v in environment.items()},
+        },
         capture_output=True,
         encoding="utf-8",
         timeout=1200,
