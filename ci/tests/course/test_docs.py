@@ -7,9 +7,12 @@ import inspect
 import pkgutil
 import re
 
+import matplotlib
+import nbformat
 import pytest
 
 import lib
+from ci.tests.helpers.notebooks import NOTEBOOKS, index_of
 from ci.tests.helpers.processes import python
 from ci.tests.helpers.small_runs import flags
 from ci.venvs import ROOT
@@ -73,3 +76,17 @@ def test_every_link_has_a_target(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readmes_mistake_gets_the_hint_that_it_shows():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    mistake, shown = re.search(r"(?s)```py\n(.*?)```\s+```text\n(.*?)```", readme).groups()
+    cells = nbformat.read(NOTEBOOKS[0], 4).cells
+    code = [
+        mistake if cell.source.startswith("predicted_days") else cell.source
+        for cell in cells[: index_of(cells, "compare_guess(first_guess_days") + 1]
+        if cell.cell_type == "code"
+    ]
+    with matplotlib.rc_context(), pytest.raises(AssertionError) as stop:
+        exec("\n".join(code), {})
+    assert str(stop.value).split() == shown.split()

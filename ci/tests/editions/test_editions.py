@@ -1,6 +1,7 @@
 """The workbook, the class and the handout, as files. test_installed.py runs them."""
 
 import ast
+import base64
 import re
 
 import nbformat
@@ -8,6 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from ci.tests.helpers.notebooks import NOTEBOOKS, has_tag, index_of, predictions, slide_type
+from lib.show import run_folded
 
 
 def test_the_workbook_has_blanks_and_no_answer_in_view(export):
@@ -15,7 +17,9 @@ def test_the_workbook_has_blanks_and_no_answer_in_view(export):
     for path in NOTEBOOKS:
         worked, workbook = (nbformat.read(p, 4) for p in (path, folder / "notebooks" / path.name))
         nbformat.validate(workbook)
-        for theirs, ours in zip(worked.cells, workbook.cells, strict=True):
+        by_id = {cell.id: cell for cell in workbook.cells}
+        for theirs in worked.cells:
+            ours = by_id.pop(theirs.id)
             assert not ours.get("outputs")
             if has_tag(ours, "prediction"):
                 for value in (statement.value for statement in ast.parse(ours.source).body):
@@ -23,11 +27,35 @@ def test_the_workbook_has_blanks_and_no_answer_in_view(export):
                     assert set(map(ast.unparse, values)) == {"..."}
             elif has_tag(ours, "explanation") and ours.cell_type == "markdown":
                 assert re.fullmatch(r"(##.*\n\n)?<details>(?s:.*)</details>", ours.source)
+            elif has_tag(ours, "explanation"):
+                [call] = map(ast.unparse, ast.parse(ours.source).body)
+                encoded = re.fullmatch(r"run_folded\(globals\(\), '(.*)'\)", call)[1]
+                assert without_waiting(base64.b64decode(encoded).decode()) == theirs.source
+                readable = by_id.pop(f"{theirs.id}-code").source
+                assert readable.startswith("<details>") and theirs.source in readable
             else:
-                added = r"^wait_for\(.*\n|\n\nfrom lib.show import wait_for"
-                assert re.sub(added, "", ours.source, flags=re.MULTILINE) == theirs.source
+                assert without_waiting(ours.source).replace("#@title ", "# ") == theirs.source
+            if ours.cell_type == "code":
                 is_folded = has_tag(ours, "explanation") or has_tag(ours, "hide-input")
-                assert ("jupyter" in ours.metadata) == is_folded
+                for_colab = ours.metadata.get("cellView") == "form" and "#@title " in ours.source
+                assert ("jupyter" in ours.metadata) == for_colab == is_folded
+        assert by_id == {}
+
+
+def without_waiting(source):
+    return re.sub(
+        r"(?m)^wait_for\(.*\n|\n\nfrom lib.show import (run_folded|wait_for).*", "", source
+    )
+
+
+def test_encoded_code_runs_as_its_cell_would(export, tmp_path):
+    page = nbformat.read(path := tmp_path / "notebooks" / NOTEBOOKS[1].name, 4)
+    source = "def área(r):\n    return π * r * r\n\nárea(2)"
+    page.cells.insert(3, new_code_cell(source, metadata={"tags": ["explanation"]}))
+    nbformat.write(page, path)
+    cell = nbformat.read(export("--workbook") / "notebooks" / path.name, 4).cells[3]
+    names = {"run_folded": run_folded, "π": 3}
+    assert "π" not in cell.source and eval(cell.source, names) == 12 and names["área"](1) == 3
 
 
 @pytest.mark.parametrize("flag", ["--workbook", "--without-solutions", "--class"])

@@ -2,7 +2,13 @@
 
 import hashlib
 import json
+import os
+import re
+import shutil
+import site as this_site
+import venv
 import zipfile
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -11,6 +17,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from ci import pretend
 from ci.tests.helpers.notebooks import EMPTY_THE_KERNEL, NOTEBOOKS, exercises, predictions
 from ci.tests.helpers.processes import python
+from ci.tests.helpers.servers import serving
 from ci.venvs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -135,6 +142,7 @@ def test_the_students_edition_lacks_the_solutions_and_nothing_else(site, tmp_pat
 
 def worked_through(workbook, worked):
     """The workbook's cells, with each blank first tried as it is, and then filled in."""
+    workbook = [cell for cell in workbook if not cell.id.endswith("-code")]
     cells = [
         [theirs | {"source": ours.source}] for ours, theirs in zip(workbook, worked, strict=True)
     ]
@@ -169,3 +177,54 @@ def test_the_workbook_filled_in_passes_offline_on_a_second_device(site, tmp_path
     assert run.returncode == 0, run.stdout + run.stderr
     assert files(tmp_path).keys() - before.keys() == {course / "notebooks/snapshot.html"}
     assert before.items() <= files(tmp_path).items()
+
+
+@pytest.fixture
+def host(tmp_path):
+    """A Python that can import all that this one can, except the course."""
+    venv.create(folder := tmp_path / "host")
+    interpreter = next(folder.glob("[bS]*/python*"))
+    ask = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    packages = Path(python("-c", ask, interpreter=interpreter).stdout.strip())
+    ours = "resource_accounting_lecture"
+    for entry in (x for found in this_site.getsitepackages() for x in Path(found).glob("*")):
+        if ours not in entry.name and entry.name != "__pycache__":
+            (packages / entry.name).symlink_to(entry)
+    return interpreter
+
+
+def run_alone(host, page, folder, until):
+    """Run the page's code as far as the cell that has the text `until`."""
+    cells = [cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "code"]
+    last = next(index for index, source in enumerate(cells) if until in source)
+    folder.mkdir(exist_ok=True)
+    code = "\n".join([*cells[:2], cells[last], "import lib; print(lib.__file__)"])
+    return python("-c", code, cwd=folder, interpreter=host, PYTHONPATH="")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links")
+@pytest.mark.parametrize("from_a_url", [True, False])
+def test_a_page_alone_installs_the_course_and_finds_its_data(site, host, tmp_path, from_a_url):
+    wheel = next(site.glob("*.whl"))
+    page = tmp_path / "out/notebooks" / NOTEBOOKS[7].name
+    alone = tmp_path / "an empty folder"
+    with serving(site) as url:
+        source = f"{url}/{wheel.name}" if from_a_url else wheel
+        assert export(site, tmp_path / "out", "--install-from", source).returncode == 0
+        if not from_a_url:
+            assert f"Put {wheel.name}" in run_alone(host, page, alone, "np.memmap").stderr
+            shutil.copy(page.with_name(wheel.name), alone)
+        first = run_alone(host, page, alone, "np.memmap")
+    (alone / wheel.name).unlink(missing_ok=True)
+    again = run_alone(host, page, alone, "np.memmap")  # with nothing to install from
+    for run in (first, again):
+        assert "Call me Ishmael" in run.stdout and str(tmp_path / "host") in run.stdout, run.stderr
+
+
+def test_the_wheel_asks_for_no_server_and_no_test_tool(site):
+    about = next(site.glob("*.dist-info/METADATA")).read_text("utf-8")
+    always = set(re.findall(r"(?m)^Requires-Dist: ([\w-]+)[^;\n]*$", about))
+    assert "torch" in always and always.isdisjoint({"jupyterlab", "pytest", "nbval"})
+    for module in ("lib", "lib.train", "drygpu"):
+        version = python("-m", module, "--version", cwd=site).stdout
+        assert f"\nVersion: {version}" in about

@@ -15,18 +15,21 @@ WHEEL = {
     "pretend-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     "pretend-1.dist-info/RECORD": "",
 }
+TORCH = 'torch==2.13.0; python_version >= "3.11"'
 
 
 @pytest.fixture
 def project(tmp_path):
     root = tmp_path / "a checkout"
-    for folder in ("ci", "lib/show", "lib/editions/presenter"):
+    for folder in ("ci", "drygpu", "lib/show", "lib/editions/presenter"):
         (root / folder).mkdir(parents=True)
-    for name in ("run", "venvs", "gpu_host"):
+    for name in ("run", "venvs", "gpu_host", "machine"):
         shutil.copy(ROOT / f"ci/{name}.py", root / "ci")
     (root / "pyproject.toml").touch()
     (root / "lib/show/plots.py").touch()
     (root / "lib/editions/presenter/package.json").touch()
+    (root / "drygpu/__init__.py").write_text("__version__ = '1'")
+    (root / "ci/requirements.txt").write_text(f"a-test-tool==1\n{TORCH}")
     (root / "requirements.txt").write_text("--no-index\n./pretend-1-py3-none-any.whl\n")
     with zipfile.ZipFile(root / "pretend-1-py3-none-any.whl", "w") as wheel:
         for name, content in WHEEL.items():
@@ -35,7 +38,8 @@ def project(tmp_path):
 
 
 def lab(project):
-    return python("-I", "-S", project / "ci/run.py", "lab", "--no-browser", cwd=project.parent)
+    command = [project / "ci/run.py", "lab", "--no-browser"]
+    return python("-I", "-S", *command, cwd=project.parent, PIP_NO_INDEX=1)
 
 
 def test_with_no_gpu_the_gpu_command_stops_in_one_line_before_it_installs(project):
@@ -61,6 +65,7 @@ def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project
         assert run.returncode == 0, run.stderr
         assert run.stdout.splitlines()[-1].endswith("00_napkin_math.ipynb --no-browser")
         assert "default_url=/lab/tree/" in run.stdout and f"settings_dir={project}" in run.stdout
+    assert "pip has its own index" in repaired.stdout
     assert "pip install" in repaired.stdout and "pip install" not in skipped.stdout
     assert [path.name for path in (project / ".venv").iterdir()] == ["mine.txt"]
     assert (ours / "added.txt").read_text() == "mine"

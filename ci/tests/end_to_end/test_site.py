@@ -63,8 +63,31 @@ def test_a_notebook_has_maths_a_still_folded_solutions_and_a_download(page, site
     expect((solution := page.locator("article details").first).locator("pre")).to_be_hidden()
     solution.locator("summary").click()
     expect(solution.locator("pre")).to_be_visible()
-    download = page.get_by_role("link", name="Download this notebook").get_attribute("href")
-    assert (site / "notebooks" / download).read_bytes() == NOTEBOOKS[1].read_bytes()
+    workbook, worked, wheel = downloads(page, site)
+    assert wheel.suffix == ".whl" and page.get_by_role("link", name="Open in Colab").count() == 0
+    for path, has_blanks in [(workbook, True), (worked, False)]:
+        cells = nbformat.read(path, 4).cells
+        assert wheel.name in cells[0].source
+        assert any(cell.source.endswith(" = ...") for cell in cells) == has_blanks
+
+
+def downloads(page, site):
+    links = page.locator("article a.download").all()
+    return [site / "notebooks" / link.get_attribute("href") for link in links]
+
+
+def test_a_published_site_takes_every_address_from_its_repository(tmp_path):
+    commit = "0123456789" * 4
+    run = python("ci/run.py", "site", tmp_path, "--published-from", f"owner/name@{commit}")
+    assert run.returncode == 0, run.stdout + run.stderr
+    workflow = (ROOT / ".github/workflows/site.yml").read_text("utf-8")
+    folder = tmp_path / re.search(r"working-directory: site/(\S+)", workflow)[1]
+    branch = re.search(r"git push .* (\S+)", workflow)[1]
+    for path in NOTEBOOKS:
+        html = (tmp_path / "notebooks" / f"{path.stem}.html").read_text("utf-8")
+        assert f"colab.research.google.com/github/owner/name/blob/{branch}/{path.name}" in html
+        first = nbformat.read(folder / path.name, 4).cells[0].source
+        assert f"'https://github.com/owner/name/archive/{commit}.zip'" in first
 
 
 def test_search_and_the_dark_theme(page, site):

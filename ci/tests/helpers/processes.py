@@ -15,11 +15,7 @@ def python(*arguments, cwd=ROOT, interpreter=sys.executable, **environment):
     return subprocess.run(
         [interpreter, *map(str, arguments)],
         cwd=cwd,
-        env={
-            **os.environ,
-            "PYTHONIOENCODING": "utf-8",
-            **{k: str(v) for k, v in environment.items()},
-        },
+        env={**os.environ, "PYTHONIOENCODING": "utf-8", **changes},
         capture_output=True,
         encoding="utf-8",
         timeout=1200,

@@ -3,7 +3,15 @@ import contextlib
 import pytest
 import torch
 
-from lib.measure import DeviceError, _timing, get_device, half_dtype, matmul_ceiling, median_seconds
+from lib.measure import (
+    DeviceError,
+    _timing,
+    get_device,
+    half_dtype,
+    matmul_ceiling,
+    median_seconds,
+    simulated_card,
+)
 
 CPU = torch.device("cpu")
 
@@ -78,3 +86,11 @@ def test_the_ceiling_stops_growing_on_a_slow_device(monkeypatch):
     assert matmul_ceiling(CPU, torch.bfloat16) == pytest.approx(1e9)
     assert max(sizes) == 512
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_host_is_timed_by_the_fine_real_clock_inside_a_block(monkeypatch):
+    """The simulated clock stands still meanwhile, and Windows' monotonic one nearly does."""
+    monkeypatch.setattr(_timing.time, "monotonic", lambda: 0)
+    with simulated_card():
+        torch.ones(1, device="cuda")
+        assert median_seconds(lambda: sum(range(1000)), CPU) > 0

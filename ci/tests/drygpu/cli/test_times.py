@@ -90,21 +90,21 @@ def test_a_run_that_does_not_fit_has_no_time(run):
 
 def test_days_dollars_and_the_files(run):
     outputs = "--json=a.json --html=a.html --trace=trace.json --snapshot=a.pickle"
-    Path("train.py").rename("<b>.py")
-    status, printed = run(f"--total-steps=1e7 --price=2.5 {outputs} <b>.py 65536")
+    Path("train.py").rename("a&b.py")
+    status, printed = run(f"--total-steps=1e7 --price=2.5 {outputs} a&b.py 65536")
     figures = json.loads(Path("a.json").read_bytes())
     low, high = figures["step_seconds_range"]
     assert status == 0 and figures["least_seconds"] < figures["step_seconds"] < high < 2 * low
     assert figures["dollars"] == pytest.approx(1e7 * figures["step_seconds"] / 3600 * 2.5)
     assert f"{figures['dollars']:.2f} dollars" in printed
     page = Path("a.html").read_text(encoding="utf-8")
-    assert "<polygon" in page and "matmuls" in page and "&lt;b&gt;.py" in page
-    assert not re.search("<b>|<script|http", page)
+    assert "<polygon" in page and "matmuls" in page and "a&amp;b.py" in page
+    assert not re.search("a&b|<script|http", page)
     events = json.loads(Path("trace.json").read_bytes())["traceEvents"]
     kernels = sum(each["dur"] for each in events if each.get("cat") == "kernel")
     assert kernels / 1e6 == pytest.approx(figures["step_seconds"], rel=0.01)
     [history] = pickle.loads(Path("a.pickle").read_bytes())["device_traces"]
-    assert any(frame["filename"] == "<b>.py" for each in history for frame in each["frames"])
+    assert any(frame["filename"] == "a&b.py" for each in history for frame in each["frames"])
 
 
 def test_one_table_compares_cards_and_values(run):
