@@ -172,8 +172,11 @@ def test_a_config_is_estimated_as_transformers_runs_it(
     dtype = torch.float32 if recipe == "autocast" else torch.bfloat16
     build, make_batch, _ = hugging_face(model_type, 2, 2048, dtype, **sizes)
 
+    with torch.device("meta"):
+        build().config.save_pretrained(tmp_path)
+
     def make_model():
-        (model := build()).config.save_pretrained(tmp_path)
+        model = build()
         return (checkpointed and model.activation_checkpointing_enable()) or model
 
     autocast = torch.bfloat16 if recipe == "autocast" else None

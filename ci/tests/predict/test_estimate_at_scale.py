@@ -99,8 +99,11 @@ def test_experts_and_lora_as_transformers_and_peft_run_them(
     dtype = torch.bfloat16 if recipe == HALF else torch.float32
     build, make_batch, _ = hugging_face(model_type, batch, 2048, dtype, **sizes)
 
+    with torch.device("meta"):
+        build().config.save_pretrained(tmp_path)
+
     def make_model():
-        (model := build()).config.save_pretrained(tmp_path)
+        model = build()
         if checkpointed:
             model.activation_checkpointing_enable()
         lora = peft.LoraConfig(r=lora_rank or 1, target_modules=["q_proj", "v_proj"])

@@ -144,7 +144,8 @@ def test_a_saved_tensor_is_read_back_with_its_layout_and_no_values(map_location,
         state = dict(weight=weight, tied=weight.detach().T[1:], ids=torch.arange(3, device="cuda"))
         torch.save(state, "model.pt", _use_new_zipfile_serialization=zipped)
         assert os.path.getsize("model.pt") < 10**4
-        before, loaded = torch.cuda.memory_allocated(), torch.load("model.pt", map_location)
+        before = torch.cuda.memory_allocated()
+        loaded = torch.load("model.pt", map_location, weights_only=zipped)  # as torch 2.16 needs
         assert torch.cuda.memory_allocated() == before * (1 if map_location == "cpu" else 2)
         assert loaded["tied"].stride() == (1, 10**5) and loaded["weight"].requires_grad
         assert "<simulated>" in str(loaded["tied"]) and loaded["ids"].tolist() == [0, 1, 2]
