@@ -10,9 +10,9 @@ if sys.version_info < (3, 11):  # noqa: UP036  (this script runs before anything
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ci import gpu_host  # noqa: E402
-from ci.machine import Machine  # noqa: E402
 from ci.venvs import COURSE, LIBRARIES, ROOT, TEST_TOOLS, Venv, libraries_venv, pins  # noqa: E402
 from drygpu import __version__  # noqa: E402
+from lib.machine import Machine  # noqa: E402
 
 _LINT = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy", "-n", "2"]]
 _WORKERS = ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]  # a notebook is not split

@@ -12,14 +12,14 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from ci import machine
+from lib import machine
 
 ROOT = Path(__file__).resolve().parents[1]
 COURSE = "requirements.txt"
 TEST_TOOLS = "ci/requirements.txt"
 LIBRARIES = "ci/tests/requirements.txt"
-# In each folder that we made: _UNFINISHED, or the fingerprint of its sources and then a line for
-# each install that has been made from them.
+# In each folder that we made: the fingerprint of its sources, a line for each install that has
+# been made from them, and _UNFINISHED while another is under way.
 _STAMP = "lecture-install.txt"
 _UNFINISHED = "unfinished"
 _SOURCES = [
@@ -48,7 +48,7 @@ class Venv:
 
     @property
     def is_installed(self) -> bool:
-        return self._stamp.exists() and self._stamp.read_text(encoding="utf-8") != _UNFINISHED
+        return self._stamp.exists() and _UNFINISHED not in self._stamp.read_text(encoding="utf-8")
 
     @property
     def packages(self) -> str:
@@ -83,15 +83,17 @@ class Venv:
         sources = _fingerprint(self._made_from)
         this_install = repr([*packages, *also_import_from])
         stamp = self._stamp.read_text(encoding="utf-8").splitlines() if self._stamp.exists() else []
-        earlier_installs = stamp[1:] if stamp[:1] == [sources] and self.python.exists() else []
-        if this_install in earlier_installs:
+        finished = [sources]
+        if stamp[:1] == [sources] and self.python.exists():
+            finished = [line for line in stamp if line != _UNFINISHED]
+        if this_install in finished:  # even if a later one, which only adds to it, was cut short
             return
         where = self.folder.name if self.folder.parent == ROOT else self.folder
         print(f"Installing into {where}. This takes a few minutes, once.", flush=True)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._stamp.write_text(_UNFINISHED, encoding="utf-8")
+        self._stamp.write_text("\n".join([*finished, _UNFINISHED]), encoding="utf-8")
         # An interrupted pip can leave half a package that it later takes for a whole one.
-        repairs = stamp == [_UNFINISHED] and not also_import_from
+        repairs = _UNFINISHED in stamp and not also_import_from
         options = ["--ignore-installed"] if repairs else []
         if also_import_from or not self._has_pip():
             self._create(also_import_from)
@@ -103,18 +105,14 @@ class Venv:
         subprocess.run([self.python, *compile_all], capture_output=True)
         if self._warm_up:
             self.run(self._warm_up)
-        lines = [sources, *earlier_installs, this_install]
-        self._stamp.write_text("\n".join(lines), encoding="utf-8")
+        self._stamp.write_text("\n".join([*finished, this_install]), encoding="utf-8")
 
     def _options_for_torch(self, reinstalls: bool) -> Sequence[str]:
         """Choose torch's build, and say which. One that is here already stays."""
         version = _pinned_torch()
         if not reinstalls and any(Path(self.packages).glob(f"torch-{version}*.dist-info")):
             return ()
-        ask = [str(self.python), "-m", "pip", "config", "list"]
-        settings = subprocess.run(ask, capture_output=True, text=True, errors="replace").stdout
-        this_machine = machine.Machine.this_one()
-        choice = machine.choose_torch(version, this_machine, machine.nvidia_gpu(), settings)
+        choice = machine.choose_torch_for(str(self.python), version)
         print(choice.explanation, flush=True)
         return choice.pip_options
 
@@ -164,7 +162,7 @@ def folder_for(name: str, checkout: Path, is_windows: bool) -> Path:
     folder = next(filter(_is_free_or_ours, map(checkout.joinpath, names)))
     if is_windows and len(str(folder)) > _LONGEST_WINDOWS_FOLDER:
         digest = hashlib.sha256(str(folder).encode()).hexdigest()[:8]
-        return Path(os.environ["LOCALAPPDATA"], "lecture", digest)
+        return Path.home() / ".lecture-venvs" / digest  # the Store's Python would move AppData
     return folder
 
 

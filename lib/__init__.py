@@ -6,7 +6,7 @@ measure                   Instruments that watch real PyTorch. They know none of
 models                    The models and optimizers that we account for.
 train                     Data, checkpoints, and the command `python -m lib.train`.
 simulate                  Another name for the `drygpu` command.
-host                      What a page needs when it runs alone, as on Colab.
+host, machine             Installing: for a page that runs alone, and torch's build. No torch.
 show                      Checks, figures and widgets.
 exercises                 The checker for the exercises.
 editions                  The copies of the notebooks that `python -m lib` writes.

@@ -12,6 +12,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from lib import machine
+
 DISTRIBUTION = "resource-accounting-lecture"
 
 
@@ -51,11 +53,21 @@ def install_what_is_missing() -> None:
             missing.append(str(requirement))
     if not missing:
         return
-    command = [sys.executable, "-m", "pip", "install", *missing]
+    options = () if _installed_version("torch") else _options_for_torch()
+    command = [sys.executable, "-m", "pip", "install", *options, *missing]
     pip = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if pip.returncode:
         raise HostError(f"pip could not install {', '.join(missing)}:\n{pip.stderr}")
     importlib.invalidate_caches()
+
+
+def _options_for_torch() -> tuple[str, ...]:
+    """Choose torch's build for a machine that has none, and say that it will take a while."""
+    if why := machine.Machine.this_one().why_torch_cannot_run():
+        raise HostError(why)
+    choice = machine.choose_torch_for(sys.executable)
+    print(f"Installing PyTorch, which takes a few minutes. {choice.explanation}", flush=True)
+    return choice.pip_options
 
 
 def _installed_version(name: str) -> Version | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ci.machine import Gpu, Machine, choose_torch
 from ci.tests.helpers.servers import serving
 from ci.venvs import folder_for
+from lib.machine import Gpu, Machine, choose_torch
 
 LINUX = Machine("linux-x86_64", "x86_64", "6.8.0", "2.39", (3, 12))
 WINDOWS = Machine("win-amd64", "AMD64", "11", "", (3, 12))
@@ -66,8 +66,9 @@ def index(tmp_path):
 )
 def test_the_build_suits_the_machine(index, machine, gpu, build):
     choice = choose_torch("2.13.0", machine, gpu, ":env:.cert='a.pem'", index)
+    assert choose_torch("", machine, gpu, "", index) == choice
     assert choice.pip_options == (("--find-links", f"{index}/{build}/torch/") if build else ())
-    assert (f"2.13.0+{build}" if build else "PyPI") in choice.explanation
+    assert (f"{build} build" if build else "PyPI") in choice.explanation
 
 
 @pytest.mark.parametrize("setting", ["global.index-url", ":env:.find-links", "install.no-index"])
@@ -99,7 +100,7 @@ def test_pip_prefers_the_chosen_build_to_pypis(tmp_path):
 
 
 def test_a_deep_windows_checkout_gets_a_short_folder_of_its_own(monkeypatch):
-    monkeypatch.setenv("LOCALAPPDATA", "/Users/a student/AppData/Local")
+    monkeypatch.setattr(Path, "home", lambda: Path("/Users/a student"))
     deep = Path("/Users/a student/OneDrive - A University/Documents/Courses/lecture")
     names = [(".venv", deep), (".venv-site", deep), (".venv", deep / "another")]
     folders = {folder_for(name, checkout, is_windows=True) for name, checkout in names}

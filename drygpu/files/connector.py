@@ -20,11 +20,13 @@ from typing import Any
 from drygpu.files.diversion import switched_off
 
 _MOST_BYTES = 4096  # of a message
+_ONLY_ON_LINUX = "Only Linux can forbid connections, so only it has a connector"
 
 
 def start() -> str:
     """Start the thread, and return the address at which it listens."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise OSError(_ONLY_ON_LINUX)
     address = f"\0drygpu-{uuid.uuid4().hex}"  # a name with no file
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address)
@@ -40,7 +42,8 @@ def _serve(listener: socket.socket) -> None:
 
 
 def _connect_for(client: socket.socket) -> None:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise OSError(_ONLY_ON_LINUX)
     with client, switched_off():
         message, [descriptor], _, _ = socket.recv_fds(client, _MOST_BYTES, 1)
         address, timeout = json.loads(message)
@@ -56,7 +59,8 @@ def _connect_for(client: socket.socket) -> None:
 
 def connect(connector: str, connection: socket.socket, address: Any) -> None:
     """Do what `connection.connect(address)` would, through the thread that is at `connector`."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise OSError(_ONLY_ON_LINUX)
     with switched_off(), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.settimeout(None)
         client.connect(connector)

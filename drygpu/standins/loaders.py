@@ -7,8 +7,9 @@ again. The user is asking about a Linux host, so there this process does the wor
 
 import copy
 import multiprocessing
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
@@ -22,6 +23,19 @@ def _forks_by_default() -> bool:
     return multiprocessing.get_all_start_methods()[0] == "fork"
 
 
+def _state_after_a_fork(dataset: object) -> dict[str, Any] | None:
+    """The attributes that the worker may change, or use up, without the next epoch seeing that.
+
+    Containers are copied one level deep. A deep copy would duplicate all of the data.
+    """
+    if not hasattr(dataset, "__dict__"):
+        return None
+    return {
+        name: copy.copy(value) if isinstance(value, list | dict | set | deque) else value
+        for name, value in vars(dataset).items()
+    }
+
+
 class _OwnWorker(dataloader._SingleProcessDataLoaderIter):
     """Loads in this process, which the dataset takes for the only worker."""
 
@@ -29,6 +43,7 @@ class _OwnWorker(dataloader._SingleProcessDataLoaderIter):
         self._without_workers = copy.copy(loader)
         self._without_workers.num_workers = 0
         self._without_workers.timeout = 0
+        self._dataset_state = _state_after_a_fork(loader.dataset)
         self._info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=loader.dataset)
         with self._as_a_worker():
             if loader.worker_init_fn:
@@ -37,7 +52,12 @@ class _OwnWorker(dataloader._SingleProcessDataLoaderIter):
 
     @contextmanager
     def _as_a_worker(self) -> Iterator[None]:
-        with patches.attribute(worker, "_worker_info", self._info):
+        with ExitStack() as undo:
+            undo.enter_context(patches.attribute(worker, "_worker_info", self._info))
+            if self._dataset_state is not None:
+                dataset = self._info.dataset
+                undo.callback(object.__setattr__, dataset, "__dict__", vars(dataset))
+                object.__setattr__(dataset, "__dict__", self._dataset_state)
             yield
 
     def _next_data(self) -> Any:

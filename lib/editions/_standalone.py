@@ -1,6 +1,7 @@
 """Make a page work alone in an empty folder, as it must on Colab."""
 
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from nbformat.v4 import new_code_cell
 from drygpu import __version__
 from lib.host import DISTRIBUTION
 
+_WHEEL_NAME = f"{DISTRIBUTION.replace('-', '_')}-{__version__}-"
 _ARCHIVES = (".whl", ".zip", ".tar.gz")
 _LINK_TO_A_PAGE = re.compile(r"\[([^\]]*)\]\(\w+\.ipynb(#[^)]*)?\)")
 _DATA_FILE = re.compile(r"""(["'])\.\./data/([^"'{}]+)\1""")
@@ -67,10 +69,11 @@ def source_from(text: str) -> Source:
                 f"{text} is neither a URL nor a wheel on this computer. "
                 "To make a wheel, run: pip wheel --no-deps ."
             )
+        _require_fit_to_hand_out(wheel)
         return Source(wheel.name, wheel)
     url = urlsplit(text)
     if url.password or (url.username and "http" in url.scheme):
-        raise ValueError("the URL has a password or a token, which every student would see")
+        raise ValueError("the URL has a user name or a password, which every student would see")
     if url.scheme.startswith("git+") or url.path.endswith(_ARCHIVES):
         return Source(text)
     if url.path.partition("@")[0].endswith(".git"):
@@ -78,6 +81,22 @@ def source_from(text: str) -> Source:
     raise ValueError(
         f"{text} does not name a wheel or an archive. For a repository, write git+{text}"
     )
+
+
+def _require_fit_to_hand_out(wheel: Path) -> None:
+    if not (wheel.name.startswith(_WHEEL_NAME) and zipfile.is_zipfile(wheel)):
+        raise ValueError(
+            f"these pages need {_WHEEL_NAME}*.whl, and {wheel.name} is not that. "
+            "To make it, run: pip wheel --no-deps ."
+        )
+    with zipfile.ZipFile(wheel) as files:
+        for name in files.namelist():
+            if name.endswith(".ipynb") and b'"hidden_cases"' in files.read(name):
+                raise ValueError(
+                    f"{wheel.name} has the hidden cases of {Path(name).name}, which students could "
+                    "read. Build it from a clone without your own exercises: pages need none of "
+                    "them from the package"
+                )
 
 
 def remove_links_to_pages(notebook: NotebookNode) -> None:

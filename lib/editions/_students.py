@@ -70,8 +70,9 @@ def fold_for_colab(notebook: NotebookNode) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "code" and cell.metadata.get("jupyter", {}).get("source_hidden"):
             cell.metadata.cellView = "form"
-            title, code = _title_and_code(cell.source)
-            cell.source = f"#@title {title}\n{code}"
+            if not cell.source.startswith("%%"):  # a cell magic must stay on the first line
+                title, code = _title_and_code(cell.source)
+                cell.source = f"#@title {title}\n{code}"
 
 
 def _title_and_code(source: str) -> tuple[str, str]:
@@ -79,8 +80,7 @@ def _title_and_code(source: str) -> tuple[str, str]:
     first_line, _, rest = source.partition("\n")
     if not first_line.startswith("#"):
         return "Run this cell", source
-    title = re.sub(r"^#\s*(@title)?\s*", "", first_line)
-    return re.sub(r"^lib/\S+\.py:", "Define", title), rest
+    return re.sub(r"^#\s*(@title)?\s*", "", first_line), rest
 
 
 def _encode(source: str) -> str:

@@ -2,13 +2,17 @@
 
 import ast
 import re
+import zipfile
 from importlib import metadata
 
 import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
 from ci.tests.helpers.notebooks import NOTEBOOKS
-from lib import host
+from drygpu import __version__
+from lib import host, machine
+from lib.editions._edition import Edition
 from lib.editions._standalone import source_from
 
 URL = "https://example.org/course-1-py3-none-any.whl"
@@ -31,13 +35,33 @@ def test_each_page_installs_once_and_needs_no_other_file(export, flags):
         assert ('data_file("moby_dick.txt")' in text) == path.name.startswith("07")
 
 
+def wheel_in(folder, version=__version__, page="{}"):
+    folder.mkdir(exist_ok=True)
+    wheel = folder / f"resource_accounting_lecture-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as files:
+        files.writestr("lib/_course/notebooks/01.ipynb", page)
+    return wheel
+
+
+def test_an_old_wheel_or_one_with_hidden_cases_is_not_handed_out(tmp_path):
+    with pytest.raises(ValueError, match="0.1.0-py3-none-any.whl is not that"):
+        source_from(str(wheel_in(tmp_path, version="0.1.0")))
+    with pytest.raises(ValueError, match="hidden cases of 01.ipynb"):
+        source_from(str(wheel_in(tmp_path, page='{"hidden_cases": []}')))
+
+
+def test_a_folded_cell_magic_stays_on_the_first_line():
+    page = new_notebook(cells=[new_code_cell("%%time\nx = 1", metadata={"tags": ["hide-input"]})])
+    Edition(workbook=True).edit(page)
+    assert page.cells[0].source == "%%time\nx = 1" and page.cells[0].metadata.cellView == "form"
+
+
 def test_a_wheel_is_copied_beside_the_pages_which_do_not_show_where_it_was(export, tmp_path):
-    (wheel := tmp_path / "it's mine" / "course-1-py3-none-any.whl").parent.mkdir()
-    wheel.write_bytes(b"PK")
+    wheel = wheel_in(tmp_path / "it's mine")
     folder = export("--workbook", "--install-from", str(wheel))
     page = nbformat.read(folder / "notebooks" / NOTEBOOKS[0].name, 4)
     assert source_in(page) == wheel.name and "it's mine" not in page.cells[0].source
-    assert (folder / "notebooks" / wheel.name).read_bytes() == b"PK"
+    assert (folder / "notebooks" / wheel.name).read_bytes() == wheel.read_bytes()
     assert "drag in the `.whl` file" in (folder / "README.md").read_text("utf-8")
 
 
@@ -93,6 +117,7 @@ def kernel(monkeypatch):
         monkeypatch.setattr(metadata, "requires", lambda _: requirements)
         monkeypatch.setattr(metadata, "version", version)
         monkeypatch.setattr(host.subprocess, "run", run)
+        monkeypatch.setattr(machine, "choose_torch_for", lambda _: machine.Choice("", ("--cpu",)))
         host.install_what_is_missing()
         return asked
 
@@ -106,6 +131,12 @@ def test_the_hosts_torch_is_kept_even_if_it_is_newer(kernel, torch):
 
 
 def test_a_missing_torch_is_installed_and_an_old_one_stops_the_page(kernel):
-    assert kernel(einops="0.8.2") == ["torch<2.17,>=2.10"]
+    assert kernel(einops="0.8.2") == ["--cpu", "torch<2.17,>=2.10"]
     with pytest.raises(host.HostError, match=r"torch 2\.10 or newer, and this kernel has 2\.9\.1,"):
         kernel(torch="2.9.1+cpu")
+
+
+def test_a_machine_that_torch_cannot_run_on_is_told_why(kernel, monkeypatch):
+    monkeypatch.setattr(machine.sysconfig, "get_platform", lambda: "win-arm64")
+    with pytest.raises(host.HostError, match="Windows on Arm"):
+        kernel()

@@ -23,8 +23,9 @@ def project(tmp_path):
     root = tmp_path / "a checkout"
     for folder in ("ci", "drygpu", "lib/show", "lib/editions/presenter"):
         (root / folder).mkdir(parents=True)
-    for name in ("run", "venvs", "gpu_host", "machine"):
+    for name in ("run", "venvs", "gpu_host"):
         shutil.copy(ROOT / f"ci/{name}.py", root / "ci")
+    shutil.copy(ROOT / "lib/machine.py", root / "lib")
     (root / "pyproject.toml").touch()
     (root / "lib/show/plots.py").touch()
     (root / "lib/editions/presenter/package.json").touch()
@@ -70,5 +71,8 @@ def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project
     assert [path.name for path in (project / ".venv").iterdir()] == ["mine.txt"]
     assert (ours / "added.txt").read_text() == "mine"
 
+    assert python(project / "ci/run.py", "quick", PIP_NO_INDEX=1).returncode  # no such test tool
+    assert "pip install" not in lab(project).stdout
+
     (project / "pyproject.toml").write_text("# changed")
-    assert "pip install --no-compile -r" in lab(project).stdout
+    assert "--no-compile -r requirements.txt" in lab(project).stdout

@@ -32,3 +32,15 @@ def test_this_process_gives_every_item_in_each_epoch(card, persistent):
         pids, items = map(torch.cat, zip(*loader, strict=True))
         assert set(pids.tolist()) == {os.getpid()} and items.tolist() == [*range(6)]
     assert loader.num_workers == 2 and get_worker_info() is None
+
+
+def test_a_dataset_that_uses_itself_up_is_whole_in_the_next_epoch(card):
+    class Files(IterableDataset):
+        def __iter__(self):
+            while self.unread:
+                yield self.unread.pop()
+
+    files = Files()
+    files.unread = [1, 2, 3]
+    loader = DataLoader(files, batch_size=None, num_workers=1)
+    assert [*loader] == [*loader] == [3, 2, 1] and files.unread == [1, 2, 3]

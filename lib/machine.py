@@ -16,7 +16,7 @@ _NEWEST_PYTHON = (3, 15)  # that the pinned packages have wheels for
 _DARWIN_OF_MACOS_14 = 23
 _OLDEST_GLIBC = (2, 28)
 _PIPS_OWN_SOURCES = re.compile(r"(?m)^\S*\.(index-url|extra-index-url|find-links|no-index)=")
-_COLAB = "use the course on Colab instead (see docs/installing.md)"
+_COLAB = "use the course on Colab instead"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,14 @@ class Choice:
     pip_options: tuple[str, ...] = ()
 
 
-def nvidia_gpu() -> Gpu | None:
+def choose_torch_for(python: str, version: str = "") -> Choice:
+    """Choose a build of torch for this machine, which the pip of `python` is to install."""
+    ask = [python, "-m", "pip", "config", "list"]
+    pip_settings = subprocess.run(ask, capture_output=True, text=True, errors="replace").stdout
+    return choose_torch(version, Machine.this_one(), _nvidia_gpu(), pip_settings)
+
+
+def _nvidia_gpu() -> Gpu | None:
     """The first GPU, if there is a driver that works."""
     if not (program := shutil.which("nvidia-smi")):
         return None
@@ -86,7 +93,7 @@ def nvidia_gpu() -> Gpu | None:
 def choose_torch(
     version: str, machine: Machine, gpu: Gpu | None, pip_settings: str, index: str = PYTORCH_INDEX
 ) -> Choice:
-    """Choose a build of torch `version`. `pip_settings` is what `pip config list` prints.
+    """Choose a build of torch `version`, or of any. `pip_settings` is from `pip config list`.
 
     PyPI's build has 4 GB of CUDA's libraries on Linux, and no CUDA on Windows. PyTorch's own index
     has the other builds. pip gets only its page for torch, so nothing else comes from there.
@@ -97,25 +104,30 @@ def choose_torch(
         builds = ["cpu"]
         reason = "There is no NVIDIA driver"
     elif machine.wheel_platform.startswith("win") and gpu:
-        # CUDA 13 needs driver 580 and a Turing GPU, or newer.
-        has_cuda_13 = gpu.driver >= 580 and gpu.compute_capability >= 7.5
-        builds = ["cu130", "cu132"] if has_cuda_13 else ["cu128", "cu126"]
+        builds = _cuda_builds(gpu)
         reason = f"NVIDIA's driver {gpu.driver} is installed"
     else:
-        return Choice(f"PyPI's build of torch {version} suits this machine.")
+        return Choice("PyPI's build of torch suits this machine.")
     for build in builds:
         page = f"{index}/{build}/torch/"
-        if _lists_a_wheel(page, f"torch-{version}+{build}", machine):
-            explanation = f"{reason}, so torch {version}+{build} comes from {index}."
+        if _lists_a_wheel(page, version, build, machine):
+            explanation = f"{reason}, so torch's {build} build comes from {index}."
             return Choice(explanation, ("--find-links", page))
     drawback = "has no CUDA" if gpu else "is 4 GB larger"
     return Choice(
-        f"{index} does not answer, or has no torch {version}+{builds[0]} for this machine. "
+        f"{index} does not answer, or has no {builds[0]} build of torch for this machine. "
         f"So we use PyPI's build, which {drawback}."
     )
 
 
-def _lists_a_wheel(page: str, name: str, machine: Machine) -> bool:
+def _cuda_builds(gpu: Gpu) -> list[str]:
+    """Those that can run on it, the best first."""
+    if gpu.driver >= 580 and gpu.compute_capability >= 7.5:  # what CUDA 13 needs
+        return ["cu130", "cu132"]
+    return ["cu128"] if gpu.compute_capability >= 10 else ["cu126"]  # 12.6 has no Blackwell
+
+
+def _lists_a_wheel(page: str, version: str, build: str, machine: Machine) -> bool:
     try:
         with urllib.request.urlopen(page, timeout=20) as response:
             listing = unquote(response.read().decode())
@@ -123,7 +135,8 @@ def _lists_a_wheel(page: str, name: str, machine: Machine) -> bool:
         return False
     python = "cp{}{}".format(*machine.python)
     processor = machine.wheel_platform.partition("-")[2]
-    return bool(re.search(rf"{re.escape(name)}-{python}-\w+-[\w.]*{processor}\.whl", listing))
+    name = rf"torch-{re.escape(version)}[\d.]*\+{build}"
+    return bool(re.search(rf"{name}-{python}-\w+-[\w.]*{processor}\.whl", listing))
 
 
 def _numbers(version: str) -> tuple[int, ...]:
