@@ -58,8 +58,7 @@ def _guarded() -> Diversion | None:
 def _connect(diversion: Diversion, original: Any, connection: socket.socket, address: Any) -> Any:
     if connection.type == socket.SOCK_DGRAM:  # this sends nothing, and finds the host's own address
         return original(connection, address)
-    if not _may_connect():
-        raise refusal(diversion, f"connects to {_address_text(address)}")
+    _require_a_client(diversion, address)
     if not (diversion.limits.connector and connection.family in _INTERNET):
         return original(connection, address)
     try:
@@ -71,13 +70,14 @@ def _connect(diversion: Diversion, original: Any, connection: socket.socket, add
     return None if original.__name__ == "connect" else 0
 
 
-def _may_connect() -> bool:
+def _require_a_client(diversion: Diversion, address: Any) -> None:
+    """Raise unless the code that connects is an HTTP client, or joins the run's own processes."""
     for frame in lines.frames():
         module = str(frame.f_globals.get("__name__"))
         makes_a_pair = module == "socket" and frame.f_code.co_name.endswith("socketpair")
         if makes_a_pair or module.startswith((*_HTTP_CLIENTS, *_OWN_PROCESSES)):
-            return True
-    return False
+            return
+    raise refusal(diversion, f"connects to {_address_text(address)}")
 
 
 @GUARDS.replaces("ssl:SSLObject", "write", when=_guarded)
@@ -110,6 +110,25 @@ def _send_in_parts(
 
 if hasattr(socket.socket, "sendmsg"):  # which Windows lacks
     GUARDS.replaces("socket:socket", "sendmsg", when=_guarded)(_send_in_parts)
+
+
+@GUARDS.replaces("asyncio.windows_events:IocpProactor", "connect send sendto", when=_guarded)
+def _through_the_proactor(
+    diversion: Diversion,
+    original: Any,
+    proactor: Any,
+    connection: Any,
+    what: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """On Windows, asyncio gives the system a socket's handle, and calls none of its methods."""
+    if getattr(connection, "family", None) in _INTERNET:
+        if original.__name__ == "connect":
+            _require_a_client(diversion, what)
+        else:
+            _check(diversion, connection, what)
+    return original(proactor, connection, what, *args, **kwargs)
 
 
 def _check(diversion: Diversion, connection: Any, data: Any) -> None:

@@ -267,7 +267,7 @@ def test_going_past_a_blank_shows_no_answer_and_a_click_unfolds_no_check(page, r
             )
         expect(page.get_by_text("○ your turn: one layer")).to_be_attached()
         assert not any(answer in str(browser.contents(page)) for answer in ("143.9", "image/png"))
-        check = browser.go_to(page, index := index_of(cells, "# Add up the bytes"))
+        check = browser.go_to(page, index := index_of(cells, "#@title Add up the bytes"))
         browser.go_to(page, index - 1)
         check.locator(".jp-InputPlaceholder").click()
         assert browser.active(page) == index

@@ -73,7 +73,9 @@ def test_the_same_over_https(tmp_path, client):
     heard = []
     key, certificate = tmp_path / "key", tmp_path / "certificate"
     options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=mock -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(["openssl", *options.split(), "-keyout", key, "-out", certificate], check=True)
+    (settings := tmp_path / "settings").write_text("[req]\ndistinguished_name = name\n[name]\n")
+    files = "-config", settings, "-keyout", key, "-out", certificate
+    subprocess.run(["openssl", *options.split(), *files], check=True)
     servers = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     servers.load_cert_chain(certificate, key)
     clients = ssl.create_default_context(cafile=certificate)

@@ -66,9 +66,12 @@ assert Path("out/log.txt").read_text() == "real\\nsimulated\\n"
     "rotates checkpoints": """
 os.mkdir("out/partial"), torch.save(model.state_dict(), "out/partial/model.pt")
 os.rename("out/checkpoint-1", "out/old"), os.rename("out/partial", "out/checkpoint-2")
-assert sorted(glob.glob("out/*/model.pt")) == ["out/checkpoint-2/model.pt", "out/old/model.pt"]
+assert sorted(Path(x).parent.name for x in glob.glob("out/*/model.pt")) == ["checkpoint-2", "old"]
 assert torch.load("out/old/model.pt")["weight"].sum() == 512**2
-os.symlink("checkpoint-2", "out/latest")
+if os.name == "nt":  # where a link needs a privilege
+    os.rename("out/checkpoint-2", "out/latest")
+else:
+    os.symlink("checkpoint-2", "out/latest")
 state = torch.load("out/latest/model.pt")
 model.load_state_dict(state)
 assert state["weight"].is_cuda and "<simulated>" in str(state["weight"])
@@ -207,7 +210,7 @@ os.remove(cache / "removed"), os.system(f"rm '{{cache}}/removed by a program'")
     assert everything_in(cache) == before
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs Linux's shared memory")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's shared memory")
 def test_a_file_in_shared_memory_is_safe_from_python_and_from_programs(protected):
     with tempfile.NamedTemporaryFile("w+", dir="/dev/shm") as file:
         protected(f"Path({file.name!r}).write_text('a'), os.system('echo b > {file.name}')")
