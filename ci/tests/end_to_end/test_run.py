@@ -71,7 +71,8 @@ def test_an_install_is_repaired_then_skipped_then_redone_when_it_changes(project
     assert [path.name for path in (project / ".venv").iterdir()] == ["mine.txt"]
     assert (ours / "added.txt").read_text() == "mine"
 
-    assert python(project / "ci/run.py", "quick", PIP_NO_INDEX=1).returncode  # no such test tool
+    tests = python("-I", "-S", project / "ci/run.py", "quick", PIP_NO_INDEX=1)
+    assert tests.returncode and "a-test-tool" in tests.stderr
     assert "pip install" not in lab(project).stdout
 
     (project / "pyproject.toml").write_text("# changed")
