@@ -69,7 +69,6 @@ class Run(Client):
         self._full_at_step: int | None = None
 
     def go(self) -> NoReturn:
-        gc.freeze()  # or each collection would look through all of torch again
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: program.end_with_descendants(INTERRUPTED))
         threading.Thread(target=self._watch, daemon=True).start()

@@ -4,6 +4,7 @@ It may be any Python, with nothing of ours installed. So this file loads the pac
 which leaves the rest of our environment out of the script's, and uses no recent syntax.
 """
 
+import gc
 import importlib.util
 import os
 import sys
@@ -33,6 +34,7 @@ def main(folder: str) -> None:
     except OSError:
         return send(folder, Outcome(is_unprotected=True))
     send(folder, Protected(job.protection, confines_connections=bool(diversion.limits.connector)))
+    gc.disable()  # while torch loads, which makes many objects and next to no garbage
     try:
         import numpy  # noqa: F401
         import torch
@@ -54,6 +56,8 @@ def main(folder: str) -> None:
 
             features.load()  # torch's compiler must see Python's own functions when it loads
             guard.protect_this_process(diversion)
+            gc.freeze()  # or each collection would look through all of torch again
+            gc.enable()
             Run(job).go()
     except TraceError as error:
         send(folder, Outcome(failure=str(error)))
