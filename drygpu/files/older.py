@@ -58,6 +58,8 @@ def _writes_a_real_file(file: Any, view: View) -> bool:
     try:
         if not file.writable() or isinstance(file.name, int) or file.fileno() <= 2:
             return False
+        if os.name == "nt":  # there a temporary file has a name, but cannot be opened by it
+            os.close(os.open(file.name, os.O_RDONLY))
         opened = os.fstat(file.fileno())
         path = view.resolve(file.name)
         copy = view.copy_of(path)

@@ -56,7 +56,7 @@ def test_every_setting_that_is_left_out_comes_from_the_checkpoint(monkeypatch):
 def test_sampling_from_a_finished_run_changes_no_file_and_takes_a_prompt(capsys):
     Path("my text.txt").write_bytes(b"whale " * 1000)
     main(flags("--steps", 100))
-    os.remove("run/run.lock")
+    Path("run/run.lock").unlink(missing_ok=True)  # which Windows has done already
     before = files()
     main([*BARE, "--sample"])
     main([*BARE, "--prompt", "é wha", "--sample", "8"])
@@ -107,7 +107,7 @@ def test_a_link_to_a_disk_that_is_not_there_is_not_a_new_run():
 )
 def test_the_history_has_each_step_once(as_saved, steps):
     main(flags())
-    HISTORY.write_bytes(as_saved(HISTORY.read_bytes()))
+    HISTORY.write_bytes(as_saved(HISTORY.read_bytes().replace(b"\r\n", b"\n")))
     notes = HISTORY.read_bytes().count(b"my note")
     main(flags("--steps", steps))
     rows = [row.split(",") for row in HISTORY.read_text("utf-8-sig").splitlines()[1:]]
