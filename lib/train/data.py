@@ -21,8 +21,8 @@ from lib._warnings import warn_every_time
 
 # llm.c's files start with 256 int32: a magic number, a version and the number of tokens.
 _LLMC_HEADER_BYTES = 1024
-_WINDOWS_MAP_PAST_THE_END = 8  # the error "not enough memory"
 _LLMC_DTYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
+_WINDOWS_MAP_PAST_THE_END = 8  # the error "not enough memory"
 _PACKED = ".gz .bz2 .xz .zst .zip .7z .npz .parquet .pdf .docx .epub".split()
 _PACKED_STARTS = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x80\x02\x8a\x0a")  # zip, gzip, an old .pt
 _NOT_IN_A_LIST_OF_IDS = re.compile(rb"[^][{}\s,;:.\d]")
