@@ -3,9 +3,11 @@
 import contextlib
 import multiprocessing.forkserver
 import os
+from pathlib import Path
 
-from ci.venvs import ROOT
 from drygpu.script import start
+
+ROOT = Path(__file__).parents[3]  # not from ci.venvs, which would import `lib` in every child
 
 
 def _in_the_child(folder, environment, log):
