@@ -25,6 +25,7 @@ entry(
 entry("randint_like", ignores_values=True)
 entry("fill_ zero_ normal_ uniform_ bernoulli_ _foreach_zero_", traffic=ignores_its_first_input)
 entry("_sample_dirichlet _dirichlet_grad _standard_gamma_grad binomial", meta=_like_the_first)
+entry("_standard_gamma", meta=_like_the_first)  # which torch 2.11 lacks
 entry("set_ resize_", traffic=moves_nothing)
 entry(
     """_unsafe_view unsafe_split unsafe_split_with_sizes
